@@ -1,0 +1,90 @@
+"""Small helpers for reading and building TIR."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+Expr = Any  # a TIR expression, or a Python number that stands for one
+Stmt = Any
+Buffer = Any
+Var = tvm.ir.Var
+Call = tvm.ir.Call
+Load = tvm.ir.TensorLoad
+
+
+def find(root: Any, cls: Any, where: Callable[[Any], Any] | None = None) -> list[Any]:
+    """The nodes of a class under `root`, children first."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (cls, found.append))
+    return found if where is None else [node for node in found if where(node)]
+
+
+def rewrite(root: Any, cls: Any, rule: Callable[[Any], Any]) -> Any:
+    """`root` with each node of a class replaced by `rule(node)`, children first."""
+    return tvm_ffi.structural_map(root, (cls, rule))
+
+
+def substitute(root: Any, values: Mapping[Any, Expr]) -> Any:
+    table = {var: like(var, value) for var, value in values.items()}
+    return rewrite(root, Var, lambda var: table.get(var, var))
+
+
+def uses(root: Any, *variables: Any) -> bool:
+    return any(var.same_as(other) for var in find(root, Var) for other in variables)
+
+
+def dtype_of(expr: Expr) -> str:
+    return str(expr.ty.dtype)
+
+
+def cast(dtype: str, value: Expr) -> Expr:
+    return tirx.const(value, dtype) if isinstance(value, int | float) else value.astype(dtype)
+
+
+def like(model: Expr, value: Expr) -> Expr:
+    return cast(dtype_of(model), value)
+
+
+def static(expr: Expr) -> int | None:
+    """The value of a constant integer expression."""
+    return int(expr) if isinstance(expr, int | tirx.IntImm) else None
+
+
+def ceil_div(a: Expr, b: Expr) -> Expr:
+    return (a + (b - 1)) // b
+
+
+def seq(*parts: Any) -> Stmt:
+    """Statements, and expressions to evaluate, in order."""
+    flat = [
+        s for part in parts for s in statements(part if isinstance(part, tirx.Stmt) else tirx.Evaluate(part))
+    ]
+    if not flat:
+        return tirx.Evaluate(0)
+    return flat[0] if len(flat) == 1 else tirx.SeqStmt(flat)
+
+
+def statements(stmt: Stmt) -> list[Stmt]:
+    """The inverse of `seq`."""
+    if isinstance(stmt, tirx.SeqStmt):
+        return [s for part in stmt.seq for s in statements(part)]
+    return [] if isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, tirx.IntImm) else [stmt]
+
+
+def when(condition: Expr | None, *body: Any) -> Stmt:
+    return seq(*body) if condition is None else tirx.IfThenElse(condition, seq(*body), None)
+
+
+def all_of(conditions: Iterable[Expr | None]) -> Expr | None:
+    """The conjunction, where None stands for true."""
+    present = [c for c in conditions if c is not None]
+    return tirx.all(*present) if present else None
+
+
+def op_name(node: Any) -> str:
+    """The name of the op that a call, or a statement of one call, invokes; else ""."""
+    call = node.value if isinstance(node, tirx.Evaluate) else node
+    return str(getattr(call.op, "name", "")) if isinstance(call, Call) else ""

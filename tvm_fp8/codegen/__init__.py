@@ -1,0 +1,1 @@
+"""The "fp8" lowering pipeline, and the device toolchains."""

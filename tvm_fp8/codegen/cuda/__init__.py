@@ -1,0 +1,1 @@
+"""CUDA's passes and toolchain."""

@@ -1,0 +1,88 @@
+"""Compiles CUDA with the NVRTC of NVIDIA's wheels.
+
+TVM's own wrapper wants a toolkit, always passes --use_fast_math, and drops the assembler's report.
+"""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ... import cuda_runtime
+from ...errors import Error
+
+_INSTALL = "install the `cuda` extra: pip install 'tvm-fp8[cuda]'"
+
+# NVRTC has no <cuda.h>.
+_TENSOR_MAP = "struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };\n"
+_PRELUDE = """#include <cuda/std/cstdint>
+#ifndef INFINITY
+#define INFINITY __int_as_float(0x7f800000)
+#endif
+"""
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    ptx: str
+    log: str  # ptxas's report: registers, spills and warnings
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
+
+    @property
+    def lost_performance(self) -> list[str]:
+        """ptxas's C75xx messages: it serialised wgmma, or ignored setmaxnreg."""
+        return [line for line in self.log.splitlines() if re.search(r"\bC75\d\d\b", line)]
+
+
+def version() -> tuple[int, int]:
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return major, minor
+
+
+@functools.lru_cache(maxsize=16)
+def compile_source(source: str, arch: str) -> Binary:
+    nvrtc = _nvrtc()
+    source = _PRELUDE + _TENSOR_MAP * ("CUtensorMap" in source) + source
+    options = [f"--gpu-architecture={arch}", "-default-device", "--device-int128", "--ptxas-options=-v"]
+    options += [f"-I{folder}" for folder in _include_folders()]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, None, None)
+
+    def output(kind: str) -> bytes:
+        data = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, data)
+        return bytes(data)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = output("ProgramLog").decode(errors="replace").rstrip("\0")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise Error(f"NVRTC rejects the CUDA made for {arch} ({status.name}):\n{log}")
+        return Binary(output("CUBIN"), output("PTX").decode().rstrip("\0"), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise Error(f"compiling for CUDA needs NVRTC ({error}): {_INSTALL}") from error
+    return nvrtc
+
+
+@functools.cache
+def _include_folders() -> list[str]:
+    """The wheels' headers, else a toolkit's."""
+    folders = []
+    for header in ("cuda_fp8.h", "crt/host_defines.h", "cccl/cuda/std/cstdint"):
+        path = cuda_runtime.wheel_file(f"include/{header}") or cuda_runtime.toolkit_file(f"include/{header}")
+        if path is None:
+            raise Error(f"compiling for CUDA needs the header {header}: {_INSTALL}")
+        folders.append(str(path).removesuffix(header.removeprefix("cccl/")))
+    return list(dict.fromkeys(folders))

@@ -1,0 +1,1 @@
+"""Compute and storage legalization of narrow floats."""

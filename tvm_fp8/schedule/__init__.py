@@ -1,0 +1,1 @@
+"""Recognises a matmul, and schedules it for a target."""

@@ -1,0 +1,1 @@
+"""The instruction table, and the TensorIntrins that are made from it on demand."""

@@ -1,0 +1,60 @@
+"""One row of the instruction table."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..formats import FORMATS
+from ..targets import Feature
+from .layout import FragmentLayout
+
+_SHORT_NAMES = {
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "int32": "s32",
+    "int8": "s8",
+    "uint8": "u8",
+}
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: str
+    layout: FragmentLayout | None = None  # None: it is not held in registers
+
+    @property
+    def short_name(self) -> str:
+        return FORMATS[self.dtype].name if self.dtype in FORMATS else _SHORT_NAMES[self.dtype]
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """One tensor-core instruction: D[m,n] += A[m,k] @ B[n,k].T."""
+
+    family: str
+    shape: Shape
+    a: Operand
+    b: Operand
+    d: Operand
+    needs: Feature
+    modifier: str = ""
+
+    def __post_init__(self) -> None:
+        m, n, k = self.shape
+        for operand, shape in ((self.a, (m, k)), (self.b, (n, k)), (self.d, (m, n))):
+            if operand.layout and operand.layout.shape != shape:
+                raise ValueError(f"{self.name}: a layout of {operand.layout.shape} for an operand of {shape}")
+
+    @property
+    def name(self) -> str:
+        """As in "wgmma_m64n128k32_e4m3_e5m2". Stored traces hold it, so it never changes."""
+        shape = "m{}n{}k{}".format(*self.shape)
+        return "_".join(
+            filter(None, (self.family, shape, self.a.short_name, self.b.short_name, self.modifier))
+        )
