@@ -88,3 +88,49 @@ def op_name(node: Any) -> str:
     """The name of the op that a call, or a statement of one call, invokes; else ""."""
     call = node.value if isinstance(node, tirx.Evaluate) else node
     return str(getattr(call.op, "name", "")) if isinstance(call, Call) else ""
+
+
+def conjuncts(condition: Expr | None) -> list[Expr]:
+    """The inverse of `all_of`."""
+    if isinstance(condition, tirx.And):
+        return conjuncts(condition.a) + conjuncts(condition.b)
+    return [] if condition is None else [condition]
+
+
+def zero_filled(value: Expr) -> tuple[Expr, list[Expr]]:
+    """Takes `if_then_else(guards, x, 0)` apart into x and the guards."""
+    guards: list[Expr] = []
+    while op_name(value).endswith("if_then_else") and is_zero(value.args[2]):
+        guards += conjuncts(value.args[0])
+        value = value.args[1]
+    return value, guards
+
+
+def is_zero(value: Expr) -> bool:
+    while isinstance(value, tirx.Cast):
+        value = value.value
+    return isinstance(value, tirx.IntImm | tirx.FloatImm) and value.value == 0
+
+
+def overshoot(condition: Expr) -> Expr | None:
+    """For a comparison `a < b` or `a <= b`, an int64 expression that is negative just where it holds."""
+    if not isinstance(condition, tirx.LT | tirx.LE):
+        return None
+    return cast("int64", condition.a) - cast("int64", condition.b) - int(isinstance(condition, tirx.LE))
+
+
+def only_clips(guard: Expr, buffer: Buffer, indices: Iterable[Expr], analyzer: Any) -> bool:
+    """Whether the guard holds wherever the indices lie inside the buffer."""
+    excess = overshoot(guard)
+    return analyzer.can_prove(guard) or (
+        excess is not None
+        and any(
+            analyzer.can_prove(analyzer.simplify(overshoot(index < extent) - excess) >= 0)
+            for index, extent in zip(indices, buffer.shape, strict=True)
+        )
+    )
+
+
+def itemsize(dtype: Any) -> int:
+    """In bytes."""
+    return int(tvm.DataType(str(dtype)).bits) // 8

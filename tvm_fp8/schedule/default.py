@@ -1,8 +1,32 @@
 """Picks the schedule of a function that has none."""
 
-from tvm import tirx
+from collections.abc import Callable
+from typing import Any
+
+from tvm import s_tir, tirx
 from tvm.target import Target
 
+from .family import Family
+from .matmul import Matmul, recognize
 
-def schedule_function(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+# The first that accepts a matmul schedules it.
+FAMILIES: tuple[Family, ...] = ()
+
+Chooser = Callable[[Family, Matmul, Target], Any]
+
+
+def family_for(matmul: Matmul, target: Target) -> Family | None:
+    return next((family for family in FAMILIES if family.accepts(matmul, target)), None)
+
+
+def by_heuristic(family: Family, matmul: Matmul, target: Target) -> Any:
+    return family.heuristic(matmul, target)
+
+
+def schedule_function(func: tirx.PrimFunc, target: Target, choose: Chooser = by_heuristic) -> tirx.PrimFunc:
+    """Schedules each matmul with the config that `choose` gives, then the other blocks."""
+    while (matmul := recognize(func)) and (family := family_for(matmul, target)):
+        sch = s_tir.Schedule(func)
+        family.apply(sch, matmul, choose(family, matmul, target), target)
+        (func,) = sch.mod.functions.values()
     return func

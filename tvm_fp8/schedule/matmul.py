@@ -1,0 +1,245 @@
+"""Recognises a matmul by its structure, and describes it."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from .._blocks import Stage, plain_stages, root_block
+from .._ir import Buffer, Expr, Load, dtype_of, find, is_zero, only_clips, static, uses, zero_filled
+from ..errors import Error
+
+ACCUMULATE = "fp8.accumulate"  # function attribute: "precise" or "fast"
+EXPECTED_ROWS = "fp8.expected_rows"  # function attribute: the M to plan for, where M is symbolic
+EXPECTED_BATCH = "fp8.expected_batch"  # the same for a symbolic batch
+PROMOTION = 128  # precise sums move to FP32 after this much of K
+
+_UNKNOWN_EXTENT = 4096
+_ROW_ALIGNMENT = 16  # bytes: what tensor copies and vector loads need
+_ACCUMULATORS = ("float32", "int32")
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: str
+    read_index: int  # in the multiplying block's reads
+    # Whether its tiles can be fetched as they lie: K contiguous, and rows a multiple of 16 bytes.
+    in_place: bool
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """acc[batch..., m, n] = sum over k of a[m, k] * b[n, k], and the elementwise blocks that follow.
+
+    With block scales it has two stages: `product` sums one block of K, and `total` sums its scaled results.
+    """
+
+    product: Stage
+    total: Stage  # is `product`, without block scales
+    tail: tuple[Stage, ...]  # can be fused. Only the last one's output is needed elsewhere
+    a: Operand
+    b: Operand
+    m: Expr
+    n: Expr
+    k: Expr
+    batch: tuple[Expr, ...]
+    scale_block: int | None  # the extent of K that shares a scale
+    accumulate: str
+    rows: int  # M, or the M to plan for
+    batches: int  # likewise, the product of `batch`
+
+    @property
+    def columns(self) -> int:
+        return _or_unknown(self.n)
+
+    @property
+    def depth(self) -> int:
+        return _or_unknown(self.k)
+
+    @property
+    def out_dtype(self) -> str:
+        return str((self.tail[-1] if self.tail else self.total).output.dtype)
+
+    @property
+    def promotes(self) -> bool:
+        """Whether tensor-core sums are added to a second accumulator every block of K."""
+        return self.scale_block is not None or self.accumulate == "precise"
+
+    @property
+    def grouped(self) -> bool:
+        """Whether data decides which rows are stored."""
+        return bool(self.tail) and self.tail[-1].guard is not None
+
+
+def recognize(func: tirx.PrimFunc) -> Matmul | None:
+    """The first matmul of the function that has no schedule yet. `normalize` widens what this finds."""
+    stages = plain_stages(func)
+    return next(filter(None, (_describe(func, stages, stage) for stage in stages)), None)
+
+
+def summand(stage: Stage) -> Expr | None:
+    """x, if the stage is `out[...] = sum(x)` over one axis."""
+    init, value = stage.block.init, stage.store.value
+    if len(stage.reduction_axes) != 1 or stage.guard is not None or not isinstance(value, tirx.Add):
+        return None
+    if not (isinstance(init, tirx.BufferStore) and is_zero(init.value)):
+        return None
+    for own, other in ((value.a, value.b), (value.b, value.a)):
+        if isinstance(own, Load) and own.source.same_as(stage.output):
+            return other
+    return None
+
+
+def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmul | None:
+    term = summand(product)
+    if not isinstance(term, tirx.Mul) or dtype_of(term) not in _ACCUMULATORS:
+        return None
+    loads = [x.value if isinstance(x, tirx.Cast) else x for x in (term.a, term.b)]
+    (k,) = product.reduction_axes
+    if not all(isinstance(x, Load) and uses(x, k) and _are_axes(x.indices) for x in loads):
+        return None
+    indices = list(product.store.indices)
+    if len(indices) < 2 or not product.is_permutation([*indices, k]):
+        return None
+    *outer, row, column = indices
+    a, b = loads if uses(loads[0], row) else loads[::-1]
+    if uses(a, column) or uses(b, row) or not (uses(a, row) and uses(b, column)):
+        return None
+
+    total = _scaled_sum(func, stages, product) or product
+    depth, scale_block = product.extent(k), None
+    if total is not product:
+        scale_block, depth = static(depth), depth * product.extent(outer.pop())
+    batch = tuple(product.extent(axis) for axis in outer)
+    accumulate = str(func.attrs.get(ACCUMULATE, "precise"))
+    if accumulate not in ("precise", "fast"):
+        raise Error(f'the function attribute {ACCUMULATE} is {accumulate!r}: use "precise" or "fast"')
+    return Matmul(
+        product,
+        total,
+        _tail(func, stages, total),
+        _operand(func, stages, product, a, row),
+        _operand(func, stages, product, b, column),
+        product.extent(row),
+        product.extent(column),
+        tvm.sym.Analyzer().simplify(depth),
+        batch,
+        scale_block,
+        accumulate,
+        int(func.attrs.get(EXPECTED_ROWS, _or_unknown(product.extent(row)))),
+        int(func.attrs.get(EXPECTED_BATCH, prod(static(extent) or 1 for extent in batch))),
+    )
+
+
+def _scaled_sum(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Stage | None:
+    """The stage `total[..., i, j] = sum over kb of product[..., kb, i, j] * scales`."""
+    readers = [stage for stage in stages if stage is not product and stage.loads(product.output)]
+    if len(readers) != 1 or not is_private(func, product.output, [product, *readers]):
+        return None
+    (total,) = readers
+    if not isinstance(summand(total), tirx.Mul) or static(product.extent(*product.reduction_axes)) is None:
+        return None
+    kept = list(total.store.indices)
+    wanted = [*kept[:-2], *total.reduction_axes, *kept[-2:]]
+    fits = total.is_permutation(wanted) and all(_same(x.indices, wanted) for x in total.loads(product.output))
+    return total if fits else None
+
+
+def _tail(func: tirx.PrimFunc, stages: list[Stage], total: Stage) -> tuple[Stage, ...]:
+    """The longest run of elementwise consumers that ends in one buffer."""
+    members, best = [total], 1
+    shape = list(total.output.shape)
+    orders = {total.output: list(range(len(shape)))}  # which axis of the accumulator each dimension is
+    for stage in stages:
+        loads = [load for member in members for load in stage.loads(member.output)]
+        if stage.position <= total.position or not loads:
+            continue
+        if stage.reduction_axes or not all(stage.is_permutation(load.indices) for load in loads):
+            break
+        axes = [{v: at for v, at in zip(x.indices, orders[x.source], strict=True)} for x in loads]
+        whole = all(
+            tvm.sym.Analyzer().can_prove_equal(stage.extent(v), shape[at]) for v, at in axes[0].items()
+        )
+        if (
+            not whole
+            or any(other != axes[0] for other in axes)
+            or not _is_ready(func, stages, stage, members)
+        ):
+            break
+        members.append(stage)
+        if all(is_private(func, member.output, members) for member in members[:-1]):
+            best = len(members)
+        if not stage.is_map:
+            break
+        orders[stage.output] = [axes[0][v] for v in stage.store.indices]
+    return tuple(members[1:best])
+
+
+def _is_ready(func: tirx.PrimFunc, stages: list[Stage], stage: Stage, members: list[Stage]) -> bool:
+    """Whether the stage's other inputs exist by the time the matmul runs, or can be inlined."""
+    return all(
+        other in members
+        or (other.is_map and is_temporary(func, other.output) and _is_ready(func, stages, other, members[:1]))
+        for other in stages
+        if members[0].position < other.position < stage.position and stage.loads(other.output)
+    )
+
+
+def _operand(func: tirx.PrimFunc, stages: list[Stage], product: Stage, load: Any, row: Any) -> Operand:
+    (k,) = product.reduction_axes
+    read_index = next(at for at, x in enumerate(product.block.reads) if x.source.same_as(load.source))
+    value = load
+    for stage in reversed(stages):
+        if is_view(func, stage):
+            value = stage.inline_into(value)
+    source, guards = zero_filled(value)
+    analyzer = tvm.sym.Analyzer()
+    for axis in product.block.iter_vars:
+        analyzer.bind(axis.var, axis.dom)
+    in_place = False
+    if len(source.indices) >= 2:
+        *outer, down, along = source.indices
+        offsets = [analyzer.simplify(down - row), analyzer.simplify(along - k)]
+        elements = _ROW_ALIGNMENT * 8 // tvm.DataType(str(source.source.dtype)).bits
+        in_place = (
+            not uses([*outer, *offsets], row, k)
+            and not source.source.strides
+            and all(analyzer.can_prove(x % elements == 0) for x in (offsets[1], source.source.shape[-1]))
+            and all(only_clips(guard, source.source, source.indices, analyzer) for guard in guards)
+        )
+    return Operand(str(load.source.dtype), read_index, in_place)
+
+
+def is_view(func: tirx.PrimFunc, stage: Stage) -> bool:
+    """Whether the stage only moves or zero-pads data."""
+    moves = stage.is_map and isinstance(zero_filled(stage.store.value)[0], Load)
+    return moves and is_temporary(func, stage.output)
+
+
+def is_temporary(func: tirx.PrimFunc, buffer: Buffer) -> bool:
+    return any(buffer.same_as(other) for other in root_block(func).alloc_buffers)
+
+
+def is_private(func: tirx.PrimFunc, buffer: Buffer, users: list[Stage]) -> bool:
+    """Whether the buffer is a temporary that only these stages touch."""
+
+    def accesses(node: Any) -> int:
+        loads = find(node, Load, lambda x: x.source.same_as(buffer))
+        return len(loads) + len(find(node, tirx.BufferStore, lambda x: x.buffer.same_as(buffer)))
+
+    return is_temporary(func, buffer) and accesses(func.body) == sum(accesses(user.nest) for user in users)
+
+
+def _are_axes(indices: Any) -> bool:
+    return all(isinstance(index, tvm.ir.Var) for index in indices)
+
+
+def _same(these: Any, those: Any) -> bool:
+    return len(these) == len(those) and all(x.same_as(y) for x, y in zip(these, those, strict=True))
+
+
+def _or_unknown(extent: Expr) -> int:
+    known = static(extent)
+    return _UNKNOWN_EXTENT if known is None else known
