@@ -1,0 +1,196 @@
+"""Compiled kernels, kept in memory and on disk.
+
+An entry holds the host's LLVM IR and the device's binary, which TVM loads with no C compiler and no linker.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import inspect
+import io
+import os
+import platform
+import struct
+import tempfile
+import time
+import warnings
+import zipfile
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.target import Target
+
+from .. import _ir
+from .arrays import ALIGNMENT
+
+FOLDER_VARIABLE = "TVM_FP8_CACHE_DIR"
+_PACKAGE = Path(__file__).parent.parent
+_ENTRY_POINT = "main"
+_HOST = "host.ll"  # every other member of an entry is a device module, named by its kind
+_ABANDONED_AFTER = 3600  # seconds, for the half-written file of a writer that was killed
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The recipe of a kernel: `define(*arguments)` is its PrimFunc, scheduled or not.
+
+    `define` is a module's own function; the arguments are hashable, picklable and told apart by `repr`.
+    """
+
+    define: Callable[..., tirx.PrimFunc]
+    arguments: tuple[Hashable, ...]
+
+    def func(self) -> tirx.PrimFunc:
+        return _with_our_alignment(self.define(*self.arguments)).with_attr("global_symbol", _ENTRY_POINT)
+
+
+_loaded: dict[tuple[Kernel, str], tvm_ffi.Function] = {}
+programs: dict[Hashable, Any] = {}  # the planned calls, which hold these functions
+
+
+def load(kernel: Kernel, target: Target) -> tvm_ffi.Function:
+    """The kernel from memory, else from disk, else from the compiler."""
+    if (kernel, str(target)) not in _loaded:
+        try:
+            members = _members(path(kernel, target).read_bytes())
+        except (OSError, zipfile.BadZipFile):
+            return add(kernel, target, compile_entry(kernel, target))
+        _loaded[kernel, str(target)] = _function(members)
+    return _loaded[kernel, str(target)]
+
+
+def holds(kernel: Kernel, target: Target) -> bool:
+    return (kernel, str(target)) in _loaded or os.path.exists(path(kernel, target))
+
+
+def add(kernel: Kernel, target: Target, entry: bytes) -> tvm_ffi.Function:
+    """Keeps what `compile_entry` made, here or in another process."""
+    _write(path(kernel, target), entry)
+    return _loaded.setdefault((kernel, str(target)), _function(_members(entry)))
+
+
+def forget() -> None:
+    """Empties the memory cache, so that the next call looks at the disk and the tuning records again."""
+    programs.clear()
+    _loaded.clear()
+
+
+def folder() -> Path:
+    if chosen := os.environ.get(FOLDER_VARIABLE):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tvm_fp8")
+
+
+def path(kernel: Kernel, target: Target) -> Path:
+    """Where the entry lies. Its name is a digest of all that shapes the code."""
+    define = kernel.define
+    identity = [
+        (define.__module__, define.__qualname__, kernel.arguments),
+        _digest(Path(inspect.getfile(define))),
+        _package_digest(),  # with the arguments and the target, this settles the heuristic's schedule
+        str(target),
+        (tvm.__version__, tvm_ffi.__version__, platform.system(), platform.machine()),
+        _nvrtc_version() if target.kind.name == "cuda" else None,
+    ]
+    return folder() / f"{define.__name__}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.zip"
+
+
+def compile_entry(kernel: Kernel, target: Target) -> bytes:
+    from .. import compiler  # a process that finds all its kernels on disk never imports the compiler
+
+    with tvm.transform.PassContext():  # not the caller's, which is no part of the key
+        module = compiler.compile(kernel.func(), target).mod
+    entry = io.BytesIO()
+    with zipfile.ZipFile(entry, "w") as archive:
+        archive.writestr(_HOST, module.inspect_source("ll"))
+        if module.imports:
+            archive.writestr(*_device_module(module))
+    return entry.getvalue()
+
+
+def _with_our_alignment(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM assumes, and never checks, that arguments are aligned to 64 bytes. NumPy's arrays are not."""
+    relaxed = {
+        old: tirx.decl_buffer(
+            old.shape, old.dtype, old.name, None, old.strides, old.elem_offset, old.scope(), ALIGNMENT,
+            layout=old.layout,
+        )
+        for old in func.params
+        if tirx.buffer.is_buffer_var(old) and old.data_alignment > ALIGNMENT
+    }  # fmt: skip
+    return _ir.rewrite(func, _ir.Var, lambda var: relaxed.get(var, var))
+
+
+def _device_module(module: tvm.runtime.Module) -> tuple[str, bytes]:
+    """The kind and the bytes of the one imported module, cut from what TVM embeds in a shared library."""
+    (device,) = module.imports
+    blob = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
+    label = struct.pack("<Q", len(device.kind)) + device.kind.encode()
+    return device.kind, blob[blob.index(label) + len(label) + struct.calcsize("<Q") :]
+
+
+def _members(entry: bytes) -> dict[str, bytes]:
+    """Raises BadZipFile for a damaged entry: each member carries a checksum."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(entry)) as archive:
+            return {_HOST: archive.read(_HOST)} | {name: archive.read(name) for name in archive.namelist()}
+    except Exception as error:  # damage to a header shows as any of half a dozen exceptions
+        raise zipfile.BadZipFile from error
+
+
+def _function(members: dict[str, bytes]) -> tvm_ffi.Function:
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, _HOST).write_bytes(members.pop(_HOST))
+        module = tvm_ffi.load_module(Path(scratch, _HOST))  # for good: a CUDA graph may hold its kernels
+    for kind, data in members.items():
+        module.import_module(tvm.get_global_func(f"ffi.Module.load_from_bytes.{kind}")(data))
+    return module[_ENTRY_POINT]
+
+
+def _write(destination: Path, entry: bytes) -> None:
+    """All or nothing, so that other writers and readers need no lock."""
+    part = destination.with_suffix(f".{os.urandom(8).hex()}.part")
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        part.write_bytes(entry)
+        part.replace(destination)
+    except OSError as error:
+        warnings.warn(
+            f"cannot keep compiled kernels in {destination.parent} ({error.strerror}), so every process "
+            f"compiles its own: set {FOLDER_VARIABLE} to a writable folder",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    with contextlib.suppress(OSError):
+        part.unlink(missing_ok=True)
+        for stale in destination.parent.glob(f"*-{'?' * 32}.{'?' * 16}.part"):
+            if time.time() - stale.stat().st_mtime > _ABANDONED_AFTER:
+                stale.unlink()
+
+
+@functools.cache
+def _package_digest() -> str:
+    """Of our source and the shipped tuning records."""
+    files = (f for f in sorted(_PACKAGE.rglob("*")) if "__pycache__" not in f.parts and f.is_file())
+    return repr([(f.relative_to(_PACKAGE).as_posix(), _digest(f)) for f in files])
+
+
+@functools.cache
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+@functools.cache
+def _nvrtc_version() -> object:
+    try:
+        return importlib.metadata.version("nvidia-cuda-nvrtc")  # far quicker than loading the library
+    except importlib.metadata.PackageNotFoundError:
+        from ..codegen.cuda import nvrtc
+
+        return nvrtc.version()

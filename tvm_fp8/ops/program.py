@@ -1,0 +1,207 @@
+"""Runs operations: plans a new form of call, and replays the plan with as little Python as can be."""
+
+import ctypes
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tvm_ffi
+from tvm.target import Target
+
+from ..errors import Error
+from . import cache, libraries
+from .arrays import Array
+from .libraries import BY_TYPE, Library, as_numpy
+from .plan import Number, Plan, Step, target_of
+
+_MOST_PROGRAMS = 4096  # one a distinct M, say; planning again takes well under a millisecond
+_set_stream = tvm_ffi.core._env_set_current_stream  # `use_raw_stream` without its microseconds
+
+Result = Array | tuple[Array, ...]
+
+
+class Operation:
+    """Decorates `planner(plan, *arrays, *options)`, which returns an `Array` or a tuple of them.
+
+    Call it as `operation(arrays, options)`. An array may also be None or a number; options are hashable.
+    Results are of the first array's library, and kernels run on its stream.
+    """
+
+    def __init__(self, planner: Callable[..., Result]) -> None:
+        self.planner = planner
+        self.names = list(inspect.signature(planner).parameters)[1:]
+
+    def __call__(self, arrays: Sequence[Any], options: tuple[Hashable, ...] = ()) -> Any:
+        try:
+            readings = [BY_TYPE[type(value)].read(value) for value in arrays]
+        except KeyError:
+            readings = self._read(arrays)
+        forms, addresses, _owners = zip(*readings)  # noqa: B905 (a keyword would cost 100 ns)
+        key = (self, forms, options)
+        # A program has one set of arguments, so it leaves the cache while it runs: other threads plan anew.
+        try:
+            program = cache.programs.pop(key, None)
+        except TypeError:
+            raise Error(f"the options {options} should be plain strings, numbers or tuples") from None
+        if program is None:
+            if len(cache.programs) >= _MOST_PROGRAMS:
+                cache.programs.clear()
+            program = self._program(forms, options)
+        if program.guard is None:
+            result = program.run(arrays, [*addresses])
+        else:
+            with program.guard():
+                result = program.run(arrays, [*addresses])
+        cache.programs[key] = program
+        return result
+
+    def describe(self, arrays: Sequence[Any]) -> list[Array | Number | None]:
+        """Real arguments as `plan` takes them."""
+        return self._describe([form for form, _, _ in self._read(arrays)])
+
+    def plan(
+        self,
+        arguments: Sequence[Array | Number | None],
+        options: tuple[Any, ...],
+        target: Target | None = None,
+    ) -> tuple[Plan, Result]:
+        """Needs no memory and, given a target, no device."""
+        first = arguments[0]
+        if not isinstance(first, Array):
+            raise Error(f"`{self.names[0]}` must be a NumPy, torch, TVM or other DLPack array")
+        for other in arguments:
+            if isinstance(other, Array) and other.device != first.device:
+                raise Error(
+                    f"`{first.name}` is on {first.device} and `{other.name}` is on {other.device}: "
+                    "move them to one device"
+                )
+        plan = Plan(first.device, target or target_of(first.device), len(arguments))
+        named = zip(arguments, self.names, strict=False)
+        arrays = [plan.number(x, name) if isinstance(x, Number) else x for x, name in named]
+        return plan, self.planner(plan, *arrays, *options)
+
+    def _read(self, arrays: Sequence[Any]) -> list[libraries.Reading]:
+        return [libraries.library_of(x, name).read(x) for x, name in zip(arrays, self.names, strict=False)]
+
+    def _describe(self, forms: Sequence[Any]) -> list[Array | Number | None]:
+        def describe(slot: int, form: Any) -> Array | Number | None:
+            if isinstance(form[0], libraries.Absent):
+                return None
+            if isinstance(form[0], libraries.Number):
+                return Number(slot)
+            return replace(form[0].describe(self.names[slot], form), slot=slot)
+
+        return [describe(slot, form) for slot, form in enumerate(forms)]
+
+    def _program(self, forms: Sequence[Any], options: tuple[Hashable, ...]) -> "Program":
+        arguments = self._describe(forms)
+        plan, result = self.plan(arguments, options)
+        return Program(plan, [x for x in arguments if isinstance(x, Array)], result, forms[0][0])
+
+
+class Program:
+    """A plan with its kernels loaded and their arguments laid out, all but the addresses."""
+
+    def __init__(self, plan: Plan, arguments: list[Array], result: Result, library: Library) -> None:
+        self.library = library
+        self.single = isinstance(result, Array)
+        results = [result] if isinstance(result, Array) else result
+        self.results = [self._result(plan, array) for array in results]
+        self.allocators = [library.allocator(array) for array in plan.allocations]
+        self.apart = [
+            (out, *out.span, other, *other.span)
+            for out in plan.written
+            for other in arguments
+            if other.slot != out.slot and out.size and other.size
+        ]
+        self.fields: list[tuple[_DLTensor, int]] = []  # each with the slot whose address it takes
+        self.steps = [self._step(step, plan.target) for step in plan.steps + plan.last_steps]
+        self.stream = library.stream(plan.device)
+        self.guard = library.guard(plan.device)
+        self.device = (tvm_ffi.device(*plan.device).dlpack_device_type(), plan.device.number)
+
+    def run(self, arguments: Sequence[Any], addresses: list[Any]) -> Any:
+        for out, start, end, other, other_start, other_end in self.apart:
+            distance = addresses[other.slot] - addresses[out.slot]
+            if start < distance + other_end and distance + other_start < end:
+                raise Error(f"`{out.name}` overlaps `{other.name}` in memory: give it memory of its own")
+        values = [*arguments]
+        for allocate in self.allocators:
+            value, address = allocate()
+            values.append(value)
+            addresses.append(address)
+        for tensor, slot in self.fields:
+            tensor.data = addresses[slot]
+        if self.stream is None:
+            for step in self.steps:
+                step(addresses)
+        else:
+            kind, number = self.device
+            previous = _set_stream(kind, number, self.stream(number))
+            try:
+                for step in self.steps:
+                    step(addresses)
+            finally:
+                _set_stream(kind, number, previous)
+        if self.single:
+            return self.results[0](values)
+        return tuple([result(values) for result in self.results])
+
+    def _result(self, plan: Plan, array: Array) -> Callable[[list[Any]], Any]:
+        whole = next((other for other in plan.allocations if other.slot == array.slot), None)
+        if whole is None:  # the caller's `out`
+            return lambda values: values[array.slot]
+        view = (
+            None
+            if (array.dtype, array.shape, array.strides) == (whole.dtype, whole.shape, whole.strides)
+            else array
+        )
+        if view is not None and not self.library.has_views:
+            copy = plan.empty(array.shape, array.dtype)
+            plan.copy(*(x.view((x.size,)) if array.packed else x for x in (array, copy)))
+            return self._result(plan, copy)
+        return lambda values: self.library.result(values[array.slot], view, values[0])
+
+    def _step(self, step: Step, target: Target) -> Callable[[list[Any]], Any]:
+        action, arguments = step.action, step.arguments
+        if not isinstance(action, cache.Kernel):
+            return lambda addresses: action(
+                *(
+                    as_numpy(x, addresses[x.slot]) if isinstance(x, Array) else addresses[x.slot]
+                    for x in arguments
+                )
+            )
+        function = cache.load(action, target)
+        pointers = [self._pointer(x) if isinstance(x, Array) else None for x in arguments]
+        if None not in pointers:
+            return lambda _: function(*pointers)
+        return lambda addresses: function(
+            *(p or addresses[x.slot] for p, x in zip(pointers, arguments, strict=True))
+        )
+
+    def _pointer(self, array: Array) -> ctypes.c_void_p:
+        """A kernel takes a bare DLTensor, so any view of any library's memory costs nothing to pass."""
+        dtype, extents = tvm_ffi.dtype(array.dtype), ctypes.c_int64 * array.ndim
+        device = tvm_ffi.device(*array.device)
+        tensor = _DLTensor(
+            None, device.dlpack_device_type(), device.index, array.ndim, dtype.type_code, dtype.bits, dtype.lanes,
+            extents(*array.shape), extents(*array.strides), 0,
+        )  # fmt: skip
+        self.fields.append((tensor, array.slot))
+        return ctypes.c_void_p(ctypes.addressof(tensor))
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )

@@ -1,0 +1,69 @@
+"""Compiles many kernels at once, a process each: lowering is Python, so threads would take turns."""
+
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from tvm.target import Target
+
+from .. import cuda_runtime
+from ..errors import Error
+from . import cache
+from .cache import Kernel
+
+# One fresh process imports TVM and forks the rest. The caller cannot fork, for it may hold a CUDA context, and
+# "spawn" would run its main script again. TVM imports torch if it can, which takes seconds, so we hide it.
+_BOOTSTRAP = f"""import sys
+sys.modules["torch"] = None
+sys.path[:] = sys.argv[2:]
+from {__name__} import serve
+serve(sys.argv[1])"""
+
+
+def compile_all(kernels: Iterable[Kernel], target: Target) -> None:
+    """Brings the kernels into memory, compiling in parallel those that are not on disk."""
+    kernels = list(dict.fromkeys(kernels))
+    missing = [kernel for kernel in kernels if not cache.holds(kernel, target)]
+    if min(len(missing), cores()) > 1:
+        with tempfile.TemporaryDirectory() as scratch:
+            mailbox = Path(scratch, "mailbox")
+            mailbox.write_bytes(pickle.dumps((missing, str(target))))
+            command = [sys.executable, "-c", _BOOTSTRAP, str(mailbox), *sys.path]
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+            )
+            if done.returncode:
+                raise Error(f"a compiling process failed (status {done.returncode}):\n{done.stderr[-2000:]}")
+            for kernel, entry in zip(missing, pickle.loads(mailbox.read_bytes()), strict=True):
+                if entry is not None:
+                    cache.add(kernel, target, entry)
+    for kernel in kernels:
+        cache.load(kernel, target)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def serve(mailbox: str) -> None:
+    """The helper process: replaces the request in the mailbox with the entries."""
+    from .. import compiler  # noqa: F401 (once, before the fork)
+
+    cuda_runtime.load()  # without it, TVM keeps CUDA source in place of the binary
+    kernels, target = pickle.loads(Path(mailbox).read_bytes())
+    with ProcessPoolExecutor(min(len(kernels), cores()), multiprocessing.get_context("fork")) as pool:
+        entries = list(pool.map(_entry, kernels, [target] * len(kernels)))
+    Path(mailbox).write_bytes(pickle.dumps(entries))
+
+
+def _entry(kernel: Kernel, target: str) -> bytes | None:
+    try:
+        return cache.compile_entry(kernel, Target(target))
+    except Exception:  # the caller compiles this one again, and so gets the error with its traceback
+        return None
