@@ -1,0 +1,29 @@
+"""The legalizations as TVM passes. They leave alone a function that has no narrow floats."""
+
+from collections.abc import Callable
+
+from tvm import tirx
+from tvm.ir.transform import Pass
+
+from .compute import legalize_compute
+from .storage import legalize_storage
+
+
+def ComputeLegalize() -> Pass:
+    """Does arithmetic on narrow floats in float32, and rounds after each operation.
+
+    Run it before anything simplifies the function.
+    """
+    return function_pass("ComputeLegalize", legalize_compute)
+
+
+def StorageLegalize() -> Pass:
+    """Replaces narrow floats by unsigned integers, and their casts by integer arithmetic.
+
+    Run it after `ComputeLegalize`, `FlattenBuffer` and `VectorizeLoop`.
+    """
+    return function_pass("StorageLegalize", legalize_storage)
+
+
+def function_pass(name: str, transform: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Pass:
+    return tirx.transform.prim_func_pass(lambda func, _mod, _context: transform(func), 0, f"fp8.{name}")
