@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -7,6 +9,15 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernel_cache(tmp_path_factory):
+    """Keeps the tests' kernels out of the user's cache, unless a folder was chosen."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "TVM_FP8_CACHE_DIR" not in os.environ:
+            patch.setenv("TVM_FP8_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
 
 
 def pytest_runtest_setup(item):

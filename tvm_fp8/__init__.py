@@ -11,6 +11,9 @@ _FUNCTIONS = {
     "target": ".targets",
     "compile": ".compiler",
     "assembly": ".compiler",
+    "gemm": ".ops.gemm",
+    "grouped_gemm": ".ops.gemm",
+    "warm": ".ops.warm",
 }
 _MODULES = ("codegen", "legalize", "schedule", "tensor_intrin")
 

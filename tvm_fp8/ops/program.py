@@ -1,8 +1,10 @@
 """Runs operations: plans a new form of call, and replays the plan with as little Python as can be."""
 
+import contextlib
 import ctypes
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +21,25 @@ _MOST_PROGRAMS = 4096  # one a distinct M, say; planning again takes well under 
 _set_stream = tvm_ffi.core._env_set_current_stream  # `use_raw_stream` without its microseconds
 
 Result = Array | tuple[Array, ...]
+Loader = Callable[[cache.Kernel, Target], Callable[..., Any]]
+
+_rehearsing: ContextVar[Loader | None] = ContextVar("rehearsing", default=None)
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[list[tuple[cache.Kernel, Target]]]:
+    """Within it, operations list their kernels instead of running them, and leave their results unwritten."""
+    wanted = []
+
+    def note(kernel: cache.Kernel, target: Target) -> Callable[..., None]:
+        wanted.append((kernel, target))
+        return lambda *_: None
+
+    token = _rehearsing.set(note)
+    try:
+        yield wanted
+    finally:
+        _rehearsing.reset(token)
 
 
 class Operation:
@@ -38,6 +59,8 @@ class Operation:
         except KeyError:
             readings = self._read(arrays)
         forms, addresses, _owners = zip(*readings)  # noqa: B905 (a keyword would cost 100 ns)
+        if (note := _rehearsing.get()) is not None:
+            return self._program(forms, options, note).run(arrays, [*addresses])
         key = (self, forms, options)
         # A program has one set of arguments, so it leaves the cache while it runs: other threads plan anew.
         try:
@@ -47,7 +70,7 @@ class Operation:
         if program is None:
             if len(cache.programs) >= _MOST_PROGRAMS:
                 cache.programs.clear()
-            program = self._program(forms, options)
+            program = self._program(forms, options, cache.load)
         if program.guard is None:
             result = program.run(arrays, [*addresses])
         else:
@@ -55,10 +78,6 @@ class Operation:
                 result = program.run(arrays, [*addresses])
         cache.programs[key] = program
         return result
-
-    def describe(self, arrays: Sequence[Any]) -> list[Array | Number | None]:
-        """Real arguments as `plan` takes them."""
-        return self._describe([form for form, _, _ in self._read(arrays)])
 
     def plan(
         self,
@@ -94,16 +113,18 @@ class Operation:
 
         return [describe(slot, form) for slot, form in enumerate(forms)]
 
-    def _program(self, forms: Sequence[Any], options: tuple[Hashable, ...]) -> "Program":
+    def _program(self, forms: Sequence[Any], options: tuple[Hashable, ...], load: Loader) -> "Program":
         arguments = self._describe(forms)
         plan, result = self.plan(arguments, options)
-        return Program(plan, [x for x in arguments if isinstance(x, Array)], result, forms[0][0])
+        return Program(plan, [x for x in arguments if isinstance(x, Array)], result, forms[0][0], load)
 
 
 class Program:
     """A plan with its kernels loaded and their arguments laid out, all but the addresses."""
 
-    def __init__(self, plan: Plan, arguments: list[Array], result: Result, library: Library) -> None:
+    def __init__(
+        self, plan: Plan, arguments: list[Array], result: Result, library: Library, load: Loader
+    ) -> None:
         self.library = library
         self.single = isinstance(result, Array)
         results = [result] if isinstance(result, Array) else result
@@ -116,7 +137,7 @@ class Program:
             if other.slot != out.slot and out.size and other.size
         ]
         self.fields: list[tuple[_DLTensor, int]] = []  # each with the slot whose address it takes
-        self.steps = [self._step(step, plan.target) for step in plan.steps + plan.last_steps]
+        self.steps = [self._step(step, plan.target, load) for step in plan.steps + plan.last_steps]
         self.stream = library.stream(plan.device)
         self.guard = library.guard(plan.device)
         self.device = (tvm_ffi.device(*plan.device).dlpack_device_type(), plan.device.number)
@@ -163,7 +184,7 @@ class Program:
             return self._result(plan, copy)
         return lambda values: self.library.result(values[array.slot], view, values[0])
 
-    def _step(self, step: Step, target: Target) -> Callable[[list[Any]], Any]:
+    def _step(self, step: Step, target: Target, load: Loader) -> Callable[[list[Any]], Any]:
         action, arguments = step.action, step.arguments
         if not isinstance(action, cache.Kernel):
             return lambda addresses: action(
@@ -172,7 +193,7 @@ class Program:
                     for x in arguments
                 )
             )
-        function = cache.load(action, target)
+        function = load(action, target)
         pointers = [self._pointer(x) if isinstance(x, Array) else None for x in arguments]
         if None not in pointers:
             return lambda _: function(*pointers)
@@ -184,10 +205,8 @@ class Program:
         """A kernel takes a bare DLTensor, so any view of any library's memory costs nothing to pass."""
         dtype, extents = tvm_ffi.dtype(array.dtype), ctypes.c_int64 * array.ndim
         device = tvm_ffi.device(*array.device)
-        tensor = _DLTensor(
-            None, device.dlpack_device_type(), device.index, array.ndim, dtype.type_code, dtype.bits, dtype.lanes,
-            extents(*array.shape), extents(*array.strides), 0,
-        )  # fmt: skip
+        where, what = (device.dlpack_device_type(), device.index), (dtype.type_code, dtype.bits, dtype.lanes)
+        tensor = _DLTensor(None, *where, array.ndim, *what, extents(*array.shape), extents(*array.strides), 0)
         self.fields.append((tensor, array.slot))
         return ctypes.c_void_p(ctypes.addressof(tensor))
 

@@ -17,7 +17,7 @@ from ..errors import Error
 from . import cache
 from .cache import Kernel
 
-# One fresh process imports TVM and forks the rest. The caller cannot fork, for it may hold a CUDA context, and
+# One fresh process imports TVM and forks the rest: the caller may hold a CUDA context, so it cannot fork, and
 # "spawn" would run its main script again. TVM imports torch if it can, which takes seconds, so we hide it.
 _BOOTSTRAP = f"""import sys
 sys.modules["torch"] = None
@@ -26,25 +26,25 @@ from {__name__} import serve
 serve(sys.argv[1])"""
 
 
-def compile_all(kernels: Iterable[Kernel], target: Target) -> None:
+def compile_all(jobs: Iterable[tuple[Kernel, Target]]) -> None:
     """Brings the kernels into memory, compiling in parallel those that are not on disk."""
-    kernels = list(dict.fromkeys(kernels))
-    missing = [kernel for kernel in kernels if not cache.holds(kernel, target)]
+    distinct = {(kernel, str(target)): (kernel, target) for kernel, target in jobs}
+    missing = [key for key, job in distinct.items() if not cache.holds(*job)]
     if min(len(missing), cores()) > 1:
         with tempfile.TemporaryDirectory() as scratch:
             mailbox = Path(scratch, "mailbox")
-            mailbox.write_bytes(pickle.dumps((missing, str(target))))
+            mailbox.write_bytes(pickle.dumps(missing))
             command = [sys.executable, "-c", _BOOTSTRAP, str(mailbox), *sys.path]
             done = subprocess.run(
                 command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
             )
             if done.returncode:
                 raise Error(f"a compiling process failed (status {done.returncode}):\n{done.stderr[-2000:]}")
-            for kernel, entry in zip(missing, pickle.loads(mailbox.read_bytes()), strict=True):
+            for key, entry in zip(missing, pickle.loads(mailbox.read_bytes()), strict=True):
                 if entry is not None:
-                    cache.add(kernel, target, entry)
-    for kernel in kernels:
-        cache.load(kernel, target)
+                    cache.add(*distinct[key], entry)
+    for job in distinct.values():
+        cache.load(*job)
 
 
 def cores() -> int:
@@ -56,13 +56,14 @@ def serve(mailbox: str) -> None:
     from .. import compiler  # noqa: F401 (once, before the fork)
 
     cuda_runtime.load()  # without it, TVM keeps CUDA source in place of the binary
-    kernels, target = pickle.loads(Path(mailbox).read_bytes())
-    with ProcessPoolExecutor(min(len(kernels), cores()), multiprocessing.get_context("fork")) as pool:
-        entries = list(pool.map(_entry, kernels, [target] * len(kernels)))
+    jobs = pickle.loads(Path(mailbox).read_bytes())
+    with ProcessPoolExecutor(min(len(jobs), cores()), multiprocessing.get_context("fork")) as pool:
+        entries = list(pool.map(_entry, jobs))
     Path(mailbox).write_bytes(pickle.dumps(entries))
 
 
-def _entry(kernel: Kernel, target: str) -> bytes | None:
+def _entry(job: tuple[Kernel, str]) -> bytes | None:
+    kernel, target = job
     try:
         return cache.compile_entry(kernel, Target(target))
     except Exception:  # the caller compiles this one again, and so gets the error with its traceback

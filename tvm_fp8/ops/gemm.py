@@ -1,0 +1,166 @@
+"""`gemm` and `grouped_gemm`."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .._ir import ceil_div
+from ..errors import Error
+from ..schedule.buckets import bucket
+from . import operands
+from .arrays import CPU, Array, dtype_name
+from .cache import Kernel
+from .definitions import GemmSpec, gemm_func
+from .plan import Plan
+from .program import Operation
+
+
+class _Default(str):
+    """An `out_dtype` that the caller did not choose, and that `out` therefore overrules."""
+
+
+_BFLOAT16 = _Default("bfloat16")
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    *,
+    bias: Any = None,
+    out_dtype: Any = _BFLOAT16,
+    accumulate: str = "precise",
+    out: Any = None,
+) -> Any:
+    """`(a * scale_a) @ (b * scale_b).T + bias`, for `a` (M, K) and `b` (N, K), or a batch of each.
+
+    Takes NumPy, torch, TVM and other DLPack arrays, runs where they live and on the caller's stream, and
+    returns the same kind. A scale is float32, and its shape says what it covers: a scalar the whole operand;
+    (rows,) or (rows, 1) a row; (rows, ⌈K/128⌉) a 1×128 block; (⌈rows/128⌉, ⌈K/128⌉) a 128×128 block.
+    `accumulate="fast"` lets the tensor cores keep the whole sum, which costs accuracy when K is long.
+    """
+    chosen = None if out_dtype is _BFLOAT16 else out_dtype
+    return _gemm((a, b, scale_a, scale_b, bias, out), (chosen, accumulate))
+
+
+def grouped_gemm(
+    a: Any,
+    b: Any,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    *,
+    offsets: Any = None,
+    counts: Any = None,
+    expected_rows: int | None = None,
+    bias: Any = None,
+    out_dtype: Any = _BFLOAT16,
+    accumulate: str = "precise",
+    out: Any = None,
+) -> Any:
+    """One `gemm` for each of the G matrices of `b` (G, N, K), as in a mixture of experts. Give one of:
+
+    `offsets`, int32 (G + 1,): `a` is (M, K), and group g has its rows offsets[g] to offsets[g + 1].
+    `counts`, int32 (G,): `a` is (G, M, K), and group g has the first counts[g] rows of a[g].
+
+    Both are read on the device, so the host waits for nothing. Rows in no group are not written.
+    `expected_rows` is the size of a typical group, and only guides the choice of kernel.
+    """
+    chosen = None if out_dtype is _BFLOAT16 else out_dtype
+    arrays = (a, b, scale_a, scale_b, bias, out, offsets, counts)
+    return _grouped_gemm(arrays, (chosen, accumulate, expected_rows))
+
+
+@Operation
+def _gemm(
+    plan: Plan,
+    a: Array,
+    b: Array | None,
+    scale_a: Array | None,
+    scale_b: Array | None,
+    bias: Array | None,
+    out: Array | None,
+    out_dtype: Any,
+    accumulate: str,
+) -> Array:
+    dtype = _result_dtype(out_dtype, out)
+    inputs = operands.check(
+        a, b, scale_a, scale_b, bias, dtype, accumulate, "batched" if a.ndim == 3 else "plain"
+    )
+    destination, result = plan.output(out, inputs.out_shape, dtype)
+    if result.size:
+        plan.launch(Kernel(gemm_func, (inputs.spec,)), *inputs.packed(plan), destination)
+    return result
+
+
+@Operation
+def _grouped_gemm(
+    plan: Plan,
+    a: Array,
+    b: Array | None,
+    scale_a: Array | None,
+    scale_b: Array | None,
+    bias: Array | None,
+    out: Array | None,
+    offsets: Array | None,
+    counts: Array | None,
+    out_dtype: Any,
+    accumulate: str,
+    expected_rows: int | None,
+) -> Array:
+    rows = offsets or counts
+    if rows is None or (offsets and counts):
+        raise Error("pass either `offsets`, for `a` of shape (M, K), or `counts`, for `a` of shape (G, M, K)")
+    if not (expected_rows is None or (isinstance(expected_rows, int | np.integer) and expected_rows >= 0)):
+        raise Error(f"`expected_rows` is {expected_rows!r}, but must be a number of rows or None")
+    dtype = _result_dtype(out_dtype, out)
+    inputs = operands.check(
+        a, b, scale_a, scale_b, bias, dtype, accumulate, "masked" if counts else "contiguous"
+    )
+    spec = inputs.spec
+    if spec.scale_a == "128x128":
+        raise Error("a grouped GEMM takes no 128x128 scales for `a`: use row or 1x128 scales")
+    rows.require_dtype("int32")
+    rows.require_shape((spec.groups + bool(offsets),))
+
+    destination, result = plan.output(out, inputs.out_shape, dtype, keep=True)
+    if result.size == 0 or spec.groups == 0:
+        return result
+    if plan.device == CPU:
+        given = [x for x in (inputs.scale_a, inputs.scale_b, inputs.bias) if x is not None]
+        plan.launch(functools.partial(_loop_over_groups, spec), rows, destination, inputs.a, inputs.b, *given)
+        return result
+    if expected_rows is None:
+        expected_rows = a.shape[-2] if counts else ceil_div(a.shape[0], spec.groups)
+    spec = replace(spec, expected_rows=bucket(expected_rows))
+    plan.launch(Kernel(gemm_func, (spec,)), *inputs.packed(plan), plan.packed(rows), destination)
+    return result
+
+
+def _loop_over_groups(
+    spec: GemmSpec, rows: np.ndarray, out: np.ndarray, a: np.ndarray, b: np.ndarray, *optional: np.ndarray
+) -> None:
+    """The CPU can read `rows` at no cost, so it needs no kernel of its own, and can check them."""
+    m, masked = a.shape[-2], spec.grouping == "masked"
+    if rows.min() < 0 or rows.max() > m or not (masked or (np.diff(rows) >= 0).all()):
+        name, rule = ("counts", "lie") if masked else ("offsets", "not fall, and must lie")
+        raise Error(f"`{name}` is {rows}, but must {rule} between 0 and M = {m}")
+    given = iter(optional)
+    present = (spec.scale_a != "none", spec.scale_b != "none", spec.bias is not None)
+    scale_a, scale_b, bias = (next(given) if there else None for there in present)
+
+    def part(x: np.ndarray | None, index: Any, kind: str = "row") -> np.ndarray | None:
+        return x if x is None or kind == "tensor" else x[index]
+
+    for group in range(spec.groups):
+        mine = np.s_[group, : rows[group]] if masked else np.s_[rows[group] : rows[group + 1]]
+        scales = part(scale_a, mine, spec.scale_a), part(scale_b, group, spec.scale_b)
+        gemm(a[mine], b[group], *scales, bias=part(bias, group), accumulate=spec.accumulate, out=out[mine])
+
+
+def _result_dtype(out_dtype: Any, out: Array | None) -> str:
+    if out_dtype is not None:
+        return dtype_name(out_dtype)
+    return "bfloat16" if out is None else out.dtype

@@ -1,0 +1,169 @@
+"""Checks the arguments of a GEMM, and lays them out as `gemm_func` wants them."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+
+from .._ir import ceil_div
+from ..errors import Error
+from ..schedule.buckets import bucket
+from .arrays import Array, Shape
+from .definitions import BLOCK, SCALE_PITCH, GemmSpec, Grouping, Scale
+from .plan import Plan
+
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+FNUZ = ("float8_e4m3fnuz", "float8_e5m2fnuz")
+INT8 = ("int8", "uint8")
+HALVES = ("bfloat16", "float16")
+FLOATS = (*HALVES, "float32")
+
+OPERAND_FAMILIES = ((FP8, FP8), (FNUZ, FNUZ), (INT8, INT8), (HALVES, FP8))  # (a's dtypes, b's dtypes)
+ACCUMULATE_MODES = ("precise", "fast")
+K_STEP = 16  # K is padded with zeros to a multiple of this: TMA's rows start on 16-byte boundaries
+
+_PAIRS = {pair for family in OPERAND_FAMILIES for pair in product(*family)}
+_MOST_PLANNED_BATCH = 256  # any larger batch fills the device as well
+
+
+@dataclass(frozen=True)
+class Operands:
+    """The inputs of a GEMM, checked. A scale is None or has one of the shapes of `scale_shapes`."""
+
+    spec: GemmSpec
+    a: Array
+    b: Array
+    scale_a: Array | None
+    scale_b: Array | None
+    bias: Array | None
+
+    @property
+    def out_shape(self) -> Shape:
+        return (*self.a.shape[:-1], self.spec.n)
+
+    def packed(self, plan: Plan) -> list[Array]:
+        """The kernel's first arguments. Whatever is not as it wants is copied."""
+        spec = self.spec
+        arguments = [plan.packed(x, (*x.shape[:-1], spec.k)) for x in (self.a, self.b)]
+        for scale, kind in ((self.scale_a, spec.scale_a), (self.scale_b, spec.scale_b)):
+            if scale is not None:
+                arguments.append(_packed_scale(plan, scale, kind))
+        return arguments if self.bias is None else [*arguments, plan.packed(self.bias)]
+
+
+def check(
+    a: Array,
+    b: Array | None,
+    scale_a: Array | None,
+    scale_b: Array | None,
+    bias: Array | None,
+    out_dtype: str,
+    accumulate: str,
+    grouping: Grouping,
+) -> Operands:
+    b = _check_factors(a, b, grouping)
+    if accumulate not in ACCUMULATE_MODES:
+        raise Error(f"`accumulate` is {accumulate!r}, but must be 'precise' or 'fast'")
+    (m, k), n = a.shape[-2:], b.shape[-2]
+    kind_a, scale_a = _classify(scale_a, a, ("row", "1x128", "128x128"))
+    kind_b, scale_b = _classify(scale_b, b, ("row", "128x128", "1x128"))
+
+    integers = a.dtype in INT8
+    if bias is not None:
+        bias.require_dtype(*FLOATS, *("int32",) * integers)
+        bias.require_shape((n,), b.shape[:-1])
+        bias = bias.broadcast(b.shape[:-1])
+    exact = integers and scale_a is None and scale_b is None and (bias is None or bias.dtype == "int32")
+    if out_dtype not in (results := (*FLOATS, *FP8, *FNUZ, *("int32",) * exact)):
+        raise Error(f"the result cannot be {out_dtype}: with these arguments it can be {', '.join(results)}")
+
+    spec = GemmSpec(
+        n=n,
+        k=max(ceil_div(k, K_STEP), 1) * K_STEP,
+        a_dtype=a.dtype,
+        b_dtype=b.dtype,
+        out_dtype=out_dtype,
+        scale_a=kind_a,
+        scale_b=kind_b,
+        bias=None if bias is None else bias.dtype,
+        accumulate=accumulate,
+        expected_rows=bucket(m),
+        grouping=grouping,
+    )
+    if grouping == "batched":
+        spec = replace(spec, groups=min(1 << (b.shape[0] - 1).bit_length(), _MOST_PLANNED_BATCH))
+    elif grouping != "plain":
+        spec = replace(spec, groups=b.shape[0])
+    return Operands(spec, a, b, scale_a, scale_b, bias)
+
+
+def scale_shapes(operand: Shape) -> dict[Scale, Shape]:
+    """The shape of each kind of scale, for an operand of shape (..., rows, K)."""
+    *lead, rows, k = operand
+    return {
+        "tensor": (1,),
+        "row": (*lead, rows),
+        "1x128": (*lead, rows, ceil_div(k, BLOCK)),
+        "128x128": (*lead, ceil_div(rows, BLOCK), ceil_div(k, BLOCK)),
+    }
+
+
+def pitched(shape: Shape) -> tuple[Shape, Shape]:
+    """How 1x128 scales of this shape are stored: the storage's shape, and their strides in it."""
+    *lead, rows, blocks = shape
+    pitch = ceil_div(rows, SCALE_PITCH) * SCALE_PITCH
+    return (*lead, max(blocks, 1), pitch), (*(blocks * pitch for _ in lead), 1, pitch)
+
+
+def _check_factors(a: Array, b: Array | None, grouping: Grouping) -> Array:
+    if b is None:
+        raise Error("`b` is None: pass an array")
+    layouts = {
+        "plain": ("MK", "NK"),
+        "batched": ("BMK", "BNK"),
+        "contiguous": ("MK", "GNK"),
+        "masked": ("GMK", "GNK"),
+    }[grouping]
+    axes = "".join(layouts)
+    ranks_fit = (a.ndim, b.ndim) == tuple(map(len, layouts))
+    if not ranks_fit or len(set(zip(axes, a.shape + b.shape, strict=True))) != len(set(axes)):
+        wanted = " and ".join(f"({', '.join(layout)})" for layout in layouts)
+        hint = "; if `b` is (K, N), pass its transpose" * (b.shape[-2:-1] == a.shape[-1:] != b.shape[-1:])
+        raise Error(f"`a` and `b` have shapes {a.shape} and {b.shape}, but must be {wanted}{hint}")
+    if (a.dtype, b.dtype) not in _PAIRS:
+        choices = "; ".join(" by ".join(map(" or ".join, family)) for family in OPERAND_FAMILIES)
+        raise Error(f"cannot multiply {a.dtype} by {b.dtype}: `quantize` them, to one of: {choices}")
+    return b
+
+
+def _classify(scale: Array | None, operand: Array, kinds: tuple[Scale, ...]) -> tuple[Scale, Array | None]:
+    """Where a shape fits several kinds they mean the same. We take the one that other M would give."""
+    if scale is None:
+        return "none", None
+    scale.require_dtype("float32")
+    shapes = scale_shapes(operand.shape)
+    if scale.shape == (*shapes["row"], 1):
+        return "row", scale.view(shapes["row"], scale.strides[:-1])
+    if scale.size == 1 and scale.shape != shapes["row"]:
+        return "tensor", scale.view((1,))
+    groups = operand.shape[:-2]
+    if groups and scale.shape in (groups, (*groups, 1), (*groups, 1, 1)):
+        return "row", scale.view(shapes["row"], (scale.strides[0], 0))
+    for kind in kinds:
+        if scale.shape == shapes[kind]:
+            return kind, scale
+    raise Error(
+        f"`{scale.name}` has shape {scale.shape}, which does not fit `{operand.name}` {operand.shape}: pass a "
+        f"scalar, {(*shapes['row'], 1)} for rows, {shapes['1x128']} for 1x128 blocks or "
+        f"{shapes['128x128']} for 128x128 blocks"
+    )
+
+
+def _packed_scale(plan: Plan, scale: Array, kind: Scale) -> Array:
+    """With K = 0 there is no block, and the kernel, whose K is padded, gets one of zeros."""
+    if kind == "128x128":
+        return plan.packed(scale, (*scale.shape[:-1], max(scale.shape[-1], 1)))
+    if kind != "1x128":
+        return plan.packed(scale)
+    storage, strides = pitched(scale.shape)
+    if scale.size and scale.aligned and scale.has_strides(strides):
+        return scale.view(storage)  # the padding shares its 16 bytes with the last row, so it can be read
+    return plan.packed(scale.T, storage)
