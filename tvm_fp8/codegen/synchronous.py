@@ -6,7 +6,7 @@ from typing import Any
 from tvm import IRModule, s_tir, tirx
 from tvm.ir.transform import Pass, PassContext, Sequential, module_pass
 
-from . import narrow
+from . import cpu, guards, narrow, warp
 
 
 def lower() -> Pass:
@@ -25,13 +25,14 @@ def _lower_blocks(config: Mapping[str, Any]) -> list[Pass | None]:
     return [
         s_tir.transform.CanonicalizeLoop(),
         s_tir.transform.LowerCrossThreadReduction(),  # it must see the reduction as it was written
+        cpu.keep_decoded,
         narrow.arithmetic(),
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
         s_tir.transform.ConvertBlocksToOpaque(),
         s_tir.transform.LiftThreadBinding(),
         s_tir.transform.ManifestSharedMemoryLocalStage(),
-        s_tir.transform.CompactBufferAllocation(),
+        guards.compact_buffers(),
         s_tir.transform.LowerAutoCopy(),
         s_tir.transform.UnifyThreadBinding(),
         s_tir.transform.LowerMatchBuffer(),
@@ -41,6 +42,8 @@ def _lower_blocks(config: Mapping[str, Any]) -> list[Pass | None]:
         s_tir.transform.InjectSoftwarePipeline(),
         s_tir.transform.TransformMmaBufferLayout(),
         s_tir.transform.LowerOpaqueBlock(),
+        cpu.lower_tiles,
+        warp.lower_warp_tiles,
         tirx.transform.FlattenBuffer(),
     ]
 
@@ -51,6 +54,7 @@ def _lower_loops(config: Mapping[str, Any]) -> list[Pass | None]:
         narrow.bfloat16(),
         tirx.transform.NarrowDataType(32),
         s_tir.transform.LoopPartition(),
+        narrow.tails(),
         tirx.transform.VectorizeLoop(not config.get("tirx.disable_vectorize")),
         narrow.packing(),
         s_tir.transform.InjectVirtualThread(),

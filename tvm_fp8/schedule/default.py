@@ -6,11 +6,12 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.target import Target
 
+from . import cpu
 from .family import Family
 from .matmul import Matmul, recognize
 
 # The first that accepts a matmul schedules it.
-FAMILIES: tuple[Family, ...] = ()
+FAMILIES: tuple[Family, ...] = (cpu.FAMILY,)
 
 Chooser = Callable[[Family, Matmul, Target], Any]
 
