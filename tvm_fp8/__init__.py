@@ -13,6 +13,7 @@ _FUNCTIONS = {
     "assembly": ".compiler",
     "gemm": ".ops.gemm",
     "grouped_gemm": ".ops.gemm",
+    "swiglu_gemm": ".ops.swiglu",
     "warm": ".ops.warm",
 }
 _MODULES = ("codegen", "legalize", "schedule", "tensor_intrin")

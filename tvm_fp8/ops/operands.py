@@ -77,7 +77,7 @@ def check(
 
     spec = GemmSpec(
         n=n,
-        k=max(ceil_div(k, K_STEP), 1) * K_STEP,
+        k=padded_k(k),
         a_dtype=a.dtype,
         b_dtype=b.dtype,
         out_dtype=out_dtype,
@@ -93,6 +93,10 @@ def check(
     elif grouping != "plain":
         spec = replace(spec, groups=b.shape[0])
     return Operands(spec, a, b, scale_a, scale_b, bias)
+
+
+def padded_k(k: int) -> int:
+    return int(max(ceil_div(k, K_STEP), 1) * K_STEP)
 
 
 def scale_shapes(operand: Shape) -> dict[Scale, Shape]:
@@ -151,8 +155,8 @@ def _classify(scale: Array | None, operand: Array, kinds: tuple[Scale, ...]) -> 
         if scale.shape == shapes[kind]:
             return kind, scale
     raise Error(
-        f"`{scale.name}` has shape {scale.shape}, which does not fit `{operand.name}` {operand.shape}: pass a "
-        f"scalar, {(*shapes['row'], 1)} for rows, {shapes['1x128']} for 1x128 blocks or "
+        f"`{scale.name}` has shape {scale.shape}, which does not fit `{operand.name}` {operand.shape}: "
+        f"pass a scalar, {(*shapes['row'], 1)} for rows, {shapes['1x128']} for 1x128 blocks or "
         f"{shapes['128x128']} for 128x128 blocks"
     )
 

@@ -1,0 +1,48 @@
+"""Compiles all that a run needs, ours and the peers', in parallel and before any timing."""
+
+import contextlib
+import multiprocessing
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+
+from ...errors import Error
+from ...ops import cache, workers
+from ...ops.program import rehearsal
+from .contest import Case
+
+
+def prepare(cases: Sequence[Case], with_peers: bool) -> None:
+    """Failures are left for the measurement of their own case to report."""
+    # Peers do not say what their caches hold, so we keep a list. If it is stale they compile later, in turn.
+    listing = cache.folder() / "compiled-peers.txt"
+    done = listing.read_text().splitlines() if listing.is_file() else []
+    pending = []
+    with rehearsal() as kernels:
+        for case in cases:
+            contest = case.contest()
+            with contextlib.suppress(Error):
+                contest.ours.run(contest.operands())
+            if with_peers and str(case) not in done and any(p.compiles for p in contest.peers.values()):
+                pending.append(case)
+    print(f"compiling for {len(cases)} cases on {workers.cores()} cores", file=sys.stderr)
+    with contextlib.ExitStack() as stack:
+        if len(pending) > 1:
+            context = multiprocessing.get_context("forkserver")  # this process holds a CUDA context
+            context.set_forkserver_preload([__name__])
+            pool = stack.enter_context(ProcessPoolExecutor(min(len(pending), workers.cores()), context))
+            for case in pending:
+                pool.submit(_run_peers, case)
+        with contextlib.suppress(Error):
+            workers.compile_all(kernels)
+    if len(pending) > 1:
+        with contextlib.suppress(OSError):
+            listing.write_text("\n".join([*done, *map(str, pending)]))
+
+
+def _run_peers(case: Case) -> None:
+    contest = case.contest()
+    operands = contest.operands()
+    for peer in contest.peers.values():
+        if peer.compiles:
+            peer.run(operands)

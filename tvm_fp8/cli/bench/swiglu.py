@@ -1,0 +1,56 @@
+"""`swiglu_gemm` beside two kernels: a peer's GEMM, then SwiGLU and quantization fused by torch.compile."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ...ops.definitions import BLOCK
+from ...ops.swiglu import swiglu_gemm
+from .contest import Candidate, Case, Contest
+from .shapes import Shapes
+from .tensors import Operands, gemm_peers, widened
+
+_MODE = "block"
+_TOLERANCE = 2**-4 + 0.02  # e4m3's rounding, and the GEMM's own
+
+
+def cases(chosen: Shapes) -> list[Case]:
+    """N counts the rows of both halves of the weight."""
+    return [Case("swiglu", _MODE, "prefill", shape) for shape in chosen or [(4096, 4096, 2048)]]
+
+
+def contest(case: Case) -> Contest:
+    m, n, k = case.shape
+
+    def read(_: Operands, pair: tuple[Any, Any]) -> Any:
+        return widened(*pair)
+
+    def unfused(gemm: Candidate) -> Candidate:
+        return Candidate(lambda x: _compiled()(gemm.run(x)), read, compiles=True)
+
+    return Contest(
+        operands=lambda: Operands.random(_MODE, (m, k), (n, k)),
+        expected=lambda x: _swiglu(x.product()),
+        ours=Candidate(lambda x: swiglu_gemm(*x), read),
+        peers={f"{name}, unfused": unfused(gemm) for name, gemm in gemm_peers(_MODE).items()},
+        flops=2 * m * n * k,
+        nbytes=m * k + n * k + m * n // 2,
+        tolerance=_TOLERANCE,
+    )
+
+
+def _swiglu(y: Any) -> Any:
+    gate, up = y.float().chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * up
+
+
+def _swiglu_and_quantize(y: Any) -> tuple[Any, Any]:
+    blocks = _swiglu(y).unflatten(-1, (-1, BLOCK))
+    scale = blocks.abs().amax(-1).clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
+    return (blocks / scale[..., None]).to(torch.float8_e4m3fn).flatten(-2), scale
+
+
+@functools.cache
+def _compiled() -> Any:
+    return torch.compile(_swiglu_and_quantize, dynamic=False)

@@ -1,0 +1,53 @@
+"""`tvm-fp8 show`: one of `gemm`'s kernels, at any stage of its making. Needs no GPU."""
+
+import argparse
+from collections.abc import Callable
+
+from tvm import tirx
+from tvm.target import Target
+
+from .. import compiler, cuda_runtime, targets
+from ..codegen import build
+from ..errors import Error
+from ..ops.cache import Kernel
+from ..ops.definitions import gemm_func
+from . import arguments
+
+HOPPER = "sm_90a"
+
+_STAGES: dict[str, Callable[[tirx.PrimFunc, Target], str]] = {
+    "definition": lambda func, target: func.script(),
+    "schedule": lambda func, target: compiler.scheduled(func, target).script(),
+    "cuda": lambda func, target: build.build(compiler.scheduled(func, target), target).source,
+    "ptx": compiler.assembly,
+    "assembly": compiler.assembly,
+}
+_NVIDIA_ONLY = ("cuda", "ptx")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("stage", nargs="?", choices=_STAGES, default="schedule", help="(default: schedule)")
+    parser.add_argument(
+        "--shape",
+        type=arguments.shape,
+        default="4096x4096x4096",
+        metavar="MxNxK",
+        help="(default: %(default)s)",
+    )
+    parser.add_argument("--mode", choices=arguments.MODES, default="precise", help="(default: precise)")
+    parser.add_argument(
+        "--target", help=f"such as sm_89, gfx1201 or llvm (default: the local GPU, else {HOPPER})"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    target = targets.target(args.target or (None if cuda_runtime.device(0) else HOPPER))
+    if args.stage in _NVIDIA_ONLY and target.kind.name != "cuda":
+        raise Error(
+            f"{args.target} is no NVIDIA target, and has no {args.stage.upper()}: use `show assembly`"
+        )
+    print(text(args.stage, args.mode, args.shape, target))
+
+
+def text(stage: str, mode: str, shape: tuple[int, ...], target: Target) -> str:
+    return _STAGES[stage](Kernel(gemm_func, (arguments.spec_for(mode, *shape),)).func(), target)

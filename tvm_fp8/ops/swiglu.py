@@ -1,0 +1,56 @@
+"""`swiglu_gemm`: the first half of a gated MLP, from FP8 to FP8 in one kernel."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..errors import Error
+from . import operands
+from .arrays import Array, dtype_name
+from .cache import Kernel
+from .definitions import BLOCK, gemm_func
+from .plan import Plan
+from .program import Operation
+
+
+def swiglu_gemm(
+    a: Any,
+    b: Any,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    *,
+    out_dtype: Any = "float8_e4m3fn",
+    accumulate: str = "precise",
+) -> tuple[Any, Any]:
+    """`quantize(silu(gate) * up, out_dtype, block=(1, 128))`, where `gemm` in float32 gives `[gate, up]`.
+
+    `b` is (2H, K): the H rows of the gate's weight, then those of the up projection. H is a multiple of 128.
+    Returns (M, H) values and their (M, H / 128) scales, stored as the next `gemm` wants them.
+    """
+    result: tuple[Any, Any] = _swiglu_gemm((a, b, scale_a, scale_b), (out_dtype, accumulate))
+    return result
+
+
+@Operation
+def _swiglu_gemm(
+    plan: Plan,
+    a: Array,
+    b: Array | None,
+    scale_a: Array | None,
+    scale_b: Array | None,
+    out_dtype: Any,
+    accumulate: str,
+) -> tuple[Array, Array]:
+    dtype = dtype_name(out_dtype)
+    if dtype not in operands.FP8:
+        raise Error(f"`out_dtype` is {dtype}, but must be {' or '.join(operands.FP8)}")
+    inputs = operands.check(a, b, scale_a, scale_b, None, dtype, accumulate, "plain")
+    m, n = inputs.out_shape
+    if n % (2 * BLOCK):
+        raise Error(f"`b` has {n} rows: pad its gate half and its up half, each to a multiple of {BLOCK}")
+    scales = (m, n // 2 // BLOCK)
+    storage, strides = operands.pitched(scales)
+    values, scale = plan.empty((m, n // 2), dtype), plan.empty(storage, "float32")
+    if values.size:
+        kernel = Kernel(gemm_func, (replace(inputs.spec, swiglu=True),))
+        plan.launch(kernel, *inputs.packed(plan), values, scale)
+    return values, scale.view(scales, strides)
