@@ -57,9 +57,10 @@ programs: dict[Hashable, Any] = {}  # the planned calls, which hold these functi
 def load(kernel: Kernel, target: Target) -> tvm_ffi.Function:
     """The kernel from memory, else from disk, else from the compiler."""
     if (kernel, str(target)) not in _loaded:
-        try:
+        members = None
+        with contextlib.suppress(OSError, zipfile.BadZipFile):
             members = _members(path(kernel, target).read_bytes())
-        except (OSError, zipfile.BadZipFile):
+        if members is None:
             return add(kernel, target, compile_entry(kernel, target))
         _loaded[kernel, str(target)] = _function(members)
     return _loaded[kernel, str(target)]

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import functools
 import inspect
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -13,12 +15,15 @@ from tvm.target import Target
 
 from ..errors import Error
 from . import cache, libraries
-from .arrays import Array
+from .arrays import CPU, Array
 from .libraries import BY_TYPE, Library, as_numpy
 from .plan import Number, Plan, Step, target_of
 
 _MOST_PROGRAMS = 4096  # one a distinct M, say; planning again takes well under a millisecond
 _set_stream = tvm_ffi.core._env_set_current_stream  # `use_raw_stream` without its microseconds
+
+# TVM prepares a GPU kernel during its first launch, and lets another thread launch it half-prepared.
+_first_launch = threading.Lock()
 
 Result = Array | tuple[Array, ...]
 Loader = Callable[[cache.Kernel, Target], Callable[..., Any]]
@@ -71,11 +76,10 @@ class Operation:
             if len(cache.programs) >= _MOST_PROGRAMS:
                 cache.programs.clear()
             program = self._program(forms, options, cache.load)
-        if program.guard is None:
-            result = program.run(arrays, [*addresses])
-        else:
-            with program.guard():
+            with _first_launch if program.on_gpu else contextlib.nullcontext():
                 result = program.run(arrays, [*addresses])
+        else:
+            result = program.run(arrays, [*addresses])
         cache.programs[key] = program
         return result
 
@@ -139,10 +143,16 @@ class Program:
         self.fields: list[tuple[_DLTensor, int]] = []  # each with the slot whose address it takes
         self.steps = [self._step(step, plan.target, load) for step in plan.steps + plan.last_steps]
         self.stream = library.stream(plan.device)
-        self.guard = library.guard(plan.device)
+        self.on_gpu = plan.device != CPU
+        guard = library.guard(plan.device)
+        self.run = self._run if guard is None else functools.partial(self._run_within, guard)
         self.device = (tvm_ffi.device(*plan.device).dlpack_device_type(), plan.device.number)
 
-    def run(self, arguments: Sequence[Any], addresses: list[Any]) -> Any:
+    def _run_within(self, guard: libraries.Guard, arguments: Sequence[Any], addresses: list[Any]) -> Any:
+        with guard():
+            return self._run(arguments, addresses)
+
+    def _run(self, arguments: Sequence[Any], addresses: list[Any]) -> Any:
         for out, start, end, other, other_start, other_end in self.apart:
             distance = addresses[other.slot] - addresses[out.slot]
             if start < distance + other_end and distance + other_start < end:
