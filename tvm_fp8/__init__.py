@@ -14,6 +14,8 @@ _FUNCTIONS = {
     "gemm": ".ops.gemm",
     "grouped_gemm": ".ops.gemm",
     "swiglu_gemm": ".ops.swiglu",
+    "quantize": ".ops.quantize",
+    "dequantize": ".ops.quantize",
     "warm": ".ops.warm",
 }
 _MODULES = ("codegen", "legalize", "schedule", "tensor_intrin")

@@ -6,7 +6,7 @@ from typing import Any
 from tvm import IRModule, s_tir, tirx
 from tvm.ir.transform import Pass, PassContext, Sequential, module_pass
 
-from . import cpu, guards, narrow, warp
+from . import cpu, division, guards, narrow, warp
 
 
 def lower() -> Pass:
@@ -56,6 +56,7 @@ def _lower_loops(config: Mapping[str, Any]) -> list[Pass | None]:
         s_tir.transform.LoopPartition(),
         narrow.tails(),
         tirx.transform.VectorizeLoop(not config.get("tirx.disable_vectorize")),
+        division.share_divisions,
         narrow.packing(),
         s_tir.transform.InjectVirtualThread(),
         s_tir.transform.InjectDoubleBuffer(),
@@ -85,6 +86,7 @@ def _lower_threads(config: Mapping[str, Any]) -> list[Pass | None]:
         s_tir.transform.InjectPTXAsyncCopy() if config.get("tirx.use_async_copy") else None,
         s_tir.transform.InjectPTXLDG32() if config.get("tirx.s_tir.ldg32") else None,
         s_tir.transform.MergeSharedMemoryAllocations(),
+        warp.settle_grids,
         tirx.transform.SplitHostDevice(),
         tirx.transform.MakePackedAPI(),
         narrow.storage(),

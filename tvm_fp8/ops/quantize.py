@@ -1,0 +1,239 @@
+"""`quantize` and `dequantize`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from .._ir import ceil_div
+from ..errors import Error
+from ..formats import E8M0, FORMATS
+from ..schedule import blockwise
+from ..schedule.blockwise import BlockwiseConfig
+from . import scaling
+from .arrays import ALIGNMENT, CPU, Array, Shape, dtype_name
+from .cache import Kernel
+from .definitions import BLOCK
+from .operands import FLOATS, pitched
+from .plan import Plan
+from .program import Operation
+from .scaling import ScalingSpec
+
+ROW = (1, -1)
+MX = (1, 32)
+BLOCKS = ((1, BLOCK), (BLOCK, BLOCK), MX)
+NARROW = tuple(dtype for dtype, fmt in FORMATS.items() if fmt.signed)
+
+_CHUNK = 4096  # of a row that shares its scale with more than itself, or is too long for registers
+_WHOLE_BYTES = 4  # this many packed FP6 or FP4 values
+
+
+def quantize(
+    x: Any,
+    dtype: Any = "float8_e4m3fn",
+    block: tuple[int, int] | None = None,
+    *,
+    power_of_two: bool = False,
+    transpose: bool = False,
+) -> tuple[Any, Any]:
+    """Returns `(q, scale)` with `x ≈ q * scale`, where a scale is a block's largest magnitude over `dtype`'s.
+
+    `block` is None (one scale), (1, -1) (one a row), (1, 128), (128, 128), or (1, 32) for the MX formats,
+    whose scales are float8_e8m0fnu. `power_of_two` rounds scales up to powers of two. `transpose`
+    quantizes the transpose of the last two axes. docs/quantize.md has the rest.
+    """
+    block = tuple(block) if isinstance(block, list) else block  # type: ignore[unreachable]
+    return _quantize((x,), (dtype_name(dtype), block, power_of_two, transpose, isinstance(x, np.ndarray)))
+
+
+def dequantize(q: Any, scale: Any, *, out_dtype: Any = "float32") -> Any:
+    """`q * scale`, multiplied in float32. The scale's shape says which elements share one."""
+    return _dequantize((q, scale), (dtype_name(out_dtype), isinstance(q, np.ndarray)))
+
+
+@Operation
+def _quantize(
+    plan: Plan, x: Array, dtype: str, block: Any, power_of_two: bool, transpose: bool, bytewise: bool
+) -> tuple[Array, Array]:
+    x.require_dtype(*FLOATS)
+    if dtype not in NARROW:
+        raise Error(f"cannot quantize to {dtype}: use one of {', '.join(NARROW)}")
+    if block not in (None, ROW, *BLOCKS):
+        raise Error(f"`block` is {block!r}: use None, {', '.join(map(str, (ROW, *BLOCKS)))}")
+    if x.ndim < (axes := 2 if transpose or block == (BLOCK, BLOCK) else int(block is not None)):
+        raise Error(f"`x` has shape {x.shape}, but needs {axes} axes for this: reshape it")
+    x = x.T if transpose else x
+    q = plan.empty(x.shape, dtype, "q")
+    scale = _new_scale(plan, x.shape, block)
+    column_major = x.ndim > 1 and not x.packed and x.T.packed
+    x = x if column_major else plan.packed(x)
+    if block is None and not column_major:
+        x = x.view(_reshaped_freely(x.shape))
+    batch, rows, columns = _as_matrices(x.shape)
+    spec = ScalingSpec(
+        columns,
+        (1, columns) if block in (None, ROW) else tuple(map(int, block)),
+        x.dtype,
+        dtype,
+        scale.dtype,
+        bool(power_of_two) or block == MX,
+        batch != 1,
+        column_major,
+        _is_spread(q, bytewise),
+    )
+    source = x.view((batch, columns, rows) if column_major else (batch, rows, columns))
+    codes = q.view((batch, rows, columns), dtype="uint8" if spec.spread else dtype)
+    in_registers = 0 < columns <= blockwise.MOST_ELEMENTS and not column_major
+    if block in BLOCKS or (block == ROW and in_registers):
+        _launch(plan, scaling.quantize_func, spec, source, _by_block(scale, codes, spec), codes)
+    elif scale.size:
+        _quantize_in_two_passes(plan, spec, source, scale, codes)
+    return q, scale
+
+
+def _quantize_in_two_passes(plan: Plan, spec: ScalingSpec, x: Array, scale: Array, q: Array) -> None:
+    spec = _in_chunks(spec)
+    peaks = plan.empty(_block_counts(q.shape, spec.block), "uint32", "peaks")
+    _launch(plan, scaling.peaks_func, spec, x, peaks)
+    finish = Kernel(_scales_kernel, (spec.narrow, spec.power_of_two, plan.device != CPU))
+    count = peaks.size // scale.size
+    rows = plan.packed(peaks.view((scale.size, count)), (scale.size, max(count, 1)))  # of nothing: zero
+    plan.launch(finish, rows, scale.view((scale.size,)))
+    _launch(plan, scaling.divide_func, spec, x, _by_block(scale, q, spec), q)
+
+
+@Operation
+def _dequantize(plan: Plan, q: Array, scale: Array | None, out_dtype: str, bytewise: bool) -> Array:
+    q.require_dtype(*NARROW)
+    if scale is None:
+        raise Error("`scale` is None: pass the scales that `quantize` gave, or 1.0")
+    scale.require_dtype("float32", E8M0.dtype)
+    if out_dtype not in FLOATS:
+        raise Error(f"cannot dequantize to {out_dtype}: use one of {', '.join(FLOATS)}")
+    if q.ndim > 1 and scale.shape == q.shape[:-1]:
+        scale = scale.view((*scale.shape, 1), (*scale.strides, 0))
+    block = _block_of(scale, q)
+    spread = _is_spread(q, bytewise)
+    if FORMATS[q.dtype].bits < 8 and not spread and not q.packed:
+        raise Error(f"`q` is {q.dtype} and has gaps or is misaligned: make it contiguous")
+    x = plan.empty(q.shape, out_dtype)
+    shape = _as_matrices(_reshaped_freely(q.shape) if block is None else q.shape)
+    spec = ScalingSpec(
+        shape[-1], block or ROW, out_dtype, q.dtype, scale.dtype, batched=shape[0] != 1, spread=spread
+    )
+    spec = spec if block in BLOCKS else _in_chunks(spec)
+    if not scale.aligned or not _merges_into_one_batch(scale):
+        scale = plan.packed(scale)
+    codes = plan.packed(q).view(shape, dtype="uint8" if spread else q.dtype)
+    _launch(plan, scaling.dequantize_func, spec, codes, _by_block(scale, codes, spec), x.view(shape))
+    return x
+
+
+def _launch(
+    plan: Plan, define: Callable[[ScalingSpec], tirx.PrimFunc], spec: ScalingSpec, *arrays: Array
+) -> None:
+    if arrays[0].size:
+        plan.launch(kernel(define, spec, plan.device != CPU), *arrays)
+
+
+def kernel(define: Callable[[ScalingSpec], tirx.PrimFunc], spec: ScalingSpec, on_gpu: bool) -> Kernel:
+    """A block that spans its row may be widened at will, and is, to what the threads hold between them."""
+    # A column-major input is read an element at a time anyway, so its vectors suit the stores.
+    itemsize = 1 if spec.column_major else np.dtype(spec.wide).itemsize
+    vector = math.gcd(spec.columns, ALIGNMENT // itemsize)
+    config = blockwise.heuristic(math.prod(spec.block), vector, spec.column_major)
+    spec = replace(spec, block=(spec.block[0], config.size // spec.block[0]))
+    return Kernel(_blockwise_kernel, (define.__name__, spec, config if on_gpu else None))
+
+
+def _blockwise_kernel(define: str, spec: ScalingSpec, config: BlockwiseConfig | None) -> tirx.PrimFunc:
+    func = getattr(scaling, define)(spec)
+    if config:
+        return blockwise.schedule_gpu(func, config)
+    # TVM counts bits to vectorise a reinterpretation, so it would see 12 bytes in 16 FP6 codes.
+    return blockwise.schedule_cpu(func, vectorize=not spec.spread)
+
+
+def _scales_kernel(narrow: str, power_of_two: bool, on_gpu: bool) -> tirx.PrimFunc:
+    return blockwise.schedule_rows(scaling.scales_func(narrow, power_of_two), on_gpu)
+
+
+def _in_chunks(spec: ScalingSpec) -> ScalingSpec:
+    """Blocks that are only units of work, since many have one scale."""
+    if spec.column_major:
+        return replace(spec, block=(1, BLOCK))
+    return replace(spec, block=(1, max(min(spec.columns, _CHUNK), 1)))
+
+
+def _is_spread(q: Array, bytewise: bool) -> bool:
+    """NumPy gives every FP6 or FP4 value a byte. Other libraries pack them."""
+    if FORMATS[q.dtype].bits == 8:
+        return False
+    if not bytewise and (q.shape or (1,))[-1] % _WHOLE_BYTES:
+        raise Error(
+            f"rows of packed {q.dtype} must fill whole bytes: pad them to a multiple of {_WHOLE_BYTES}"
+        )
+    return bytewise
+
+
+def _scale_shape(shape: Shape, block: Any) -> Shape:
+    if block is None:
+        return ()
+    return (*shape[:-1], 1) if block == ROW else _block_counts(shape, block)
+
+
+def _block_counts(shape: Shape, block: tuple[int, int]) -> Shape:
+    sizes = ((1,) * len(shape) + block)[-len(shape) :]
+    return tuple(int(ceil_div(extent, size)) for extent, size in zip(shape, sizes, strict=True))
+
+
+def _new_scale(plan: Plan, shape: Shape, block: Any) -> Array:
+    logical = _scale_shape(shape, block)
+    if block != (1, BLOCK) or len(shape) < 2 or not math.prod(logical):
+        return plan.empty(logical, E8M0.dtype if block == MX else "float32", "scale")
+    *lead, rows, blocks = logical
+    storage, strides = pitched((math.prod(lead), rows, blocks))
+    outer = [math.prod(lead[at + 1 :]) * strides[0] for at in range(len(lead))]
+    return plan.empty(storage, "float32", "scale").view(logical, (*outer, *strides[1:]))
+
+
+def _block_of(scale: Array, q: Array) -> Any:
+    """Where a shape fits several blocks, they mean the same."""
+    if scale.size == 1:
+        return None
+    blocks = [block for block in (ROW, *BLOCKS) if q.ndim >= 1 + (block[0] > 1)]
+    for block in blocks:
+        if scale.shape == _scale_shape(q.shape, block):
+            return block
+    choices = "".join(f", or {_scale_shape(q.shape, block)} for blocks of {block}" for block in blocks)
+    raise Error(f"`scale` has shape {scale.shape}, which does not fit `q` {q.shape}: pass a scalar{choices}")
+
+
+def _as_matrices(shape: Shape) -> tuple[int, int, int]:
+    *lead, rows, columns = (1, 1, *shape)
+    return math.prod(lead), rows, columns
+
+
+def _reshaped_freely(shape: Shape) -> Shape:
+    """With one scale the shape means nothing, so many shapes can share one kernel."""
+    size = math.prod(shape)
+    columns = math.gcd(size, _CHUNK)
+    if columns < BLOCK and shape and size:
+        columns = shape[-1]
+    return size // columns, columns
+
+
+def _merges_into_one_batch(scale: Array) -> bool:
+    lead = [(n, step) for n, step in zip(scale.shape[:-2], scale.strides, strict=False) if n > 1]
+    return all(outer == n * step for (_, outer), (n, step) in zip(lead, lead[1:], strict=False))
+
+
+def _by_block(scale: Array, q: Array, spec: ScalingSpec) -> Array:
+    """The scales as a kernel indexes them: one for each block of the 3-D `q`, repeated where they are shared."""
+    axes = [(n, step) for n, step in zip((1, 1, *scale.shape), (0, 0, *scale.strides), strict=True)]
+    batch = next((step for n, step in reversed(axes[:-2]) if n > 1), 0)
+    strides = (batch, *(step if n > 1 else 0 for n, step in axes[-2:]))
+    return scale.view(_block_counts(q.shape, spec.block), strides)
