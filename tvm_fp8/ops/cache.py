@@ -47,7 +47,7 @@ class Kernel:
     arguments: tuple[Hashable, ...]
 
     def func(self) -> tirx.PrimFunc:
-        return _with_our_alignment(self.define(*self.arguments)).with_attr("global_symbol", _ENTRY_POINT)
+        return self.define(*self.arguments).with_attr("global_symbol", _ENTRY_POINT)
 
 
 _loaded: dict[tuple[Kernel, str], tvm_ffi.Function] = {}
@@ -105,8 +105,9 @@ def path(kernel: Kernel, target: Target) -> Path:
 def compile_entry(kernel: Kernel, target: Target) -> bytes:
     from .. import compiler  # a process that finds all its kernels on disk never imports the compiler
 
+    func = _with_our_alignment(kernel.func()) if target.kind.name == "llvm" else kernel.func()
     with tvm.transform.PassContext():  # not the caller's, which is no part of the key
-        module = compiler.compile(kernel.func(), target).mod
+        module = compiler.compile(func, target).mod
     entry = io.BytesIO()
     with zipfile.ZipFile(entry, "w") as archive:
         archive.writestr(_HOST, module.inspect_source("ll"))
@@ -116,7 +117,7 @@ def compile_entry(kernel: Kernel, target: Target) -> bytes:
 
 
 def _with_our_alignment(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM assumes, and never checks, that arguments are aligned to 64 bytes. NumPy's arrays are not."""
+    """TVM's CPU code assumes, and never checks, that arguments are aligned to 64 bytes. NumPy's are not."""
     relaxed = {
         old: tirx.decl_buffer(
             old.shape, old.dtype, old.name, None, old.strides, old.elem_offset, old.scope(), ALIGNMENT,

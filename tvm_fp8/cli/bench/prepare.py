@@ -17,7 +17,7 @@ def prepare(cases: Sequence[Case], with_peers: bool) -> None:
     # Peers do not say what their caches hold, so we keep a list. If it is stale they compile later, in turn.
     listing = cache.folder() / "compiled-peers.txt"
     done = listing.read_text().splitlines() if listing.is_file() else []
-    pending = []
+    pending, jobs = [], {}
     with rehearsal() as kernels:
         for case in cases:
             contest = case.contest()
@@ -29,15 +29,14 @@ def prepare(cases: Sequence[Case], with_peers: bool) -> None:
     with contextlib.ExitStack() as stack:
         if len(pending) > 1:
             context = multiprocessing.get_context("forkserver")  # this process holds a CUDA context
-            context.set_forkserver_preload([__name__])
+            context.set_forkserver_preload(["torch"])  # not TVM: importing it starts CUDA, which ends forking
             pool = stack.enter_context(ProcessPoolExecutor(min(len(pending), workers.cores()), context))
-            for case in pending:
-                pool.submit(_run_peers, case)
+            jobs = {str(case): pool.submit(_run_peers, case) for case in pending}
         with contextlib.suppress(Error):
             workers.compile_all(kernels)
-    if len(pending) > 1:
+    if compiled := [name for name, job in jobs.items() if job.exception() is None]:
         with contextlib.suppress(OSError):
-            listing.write_text("\n".join([*done, *map(str, pending)]))
+            listing.write_text("\n".join(done + compiled))
 
 
 def _run_peers(case: Case) -> None:

@@ -1,0 +1,31 @@
+"""What importing the package costs and offers, and that the docs' links lead somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tvm_fp8
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_importing_it_loads_no_compiler():
+    code = "import sys, tvm_fp8; print(*(m for m in sys.modules if m.startswith('tvm_fp8.')))"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    layers = {name.split(".")[1] for name in loaded.split()}
+    assert layers and not layers & {"cli", "ops", "compiler", "tuning", "schedule", "codegen", "integrations"}
+
+
+@pytest.mark.parametrize("name", tvm_fp8.__all__)
+def test_each_public_name_resolves_and_is_documented(name):
+    assert getattr(tvm_fp8, name).__doc__
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [link for link in links if not (page.parent / link).exists()] == []
