@@ -29,3 +29,11 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readmes_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), flags=re.DOTALL)[:1]
+    names = {}
+    exec(example, names)
+    expected = names["x"] @ names["weight"].T
+    assert abs(names["y"].astype("float32") - expected).max() < 0.05 * abs(expected).max()
