@@ -17,6 +17,11 @@ _SHORT_NAMES = {
 }
 
 
+def short_name(dtype: str) -> str:
+    """As in PTX: "e4m3", "bf16", "s8"."""
+    return FORMATS[dtype].name if dtype in FORMATS else _SHORT_NAMES[dtype]
+
+
 class Shape(NamedTuple):
     m: int
     n: int
@@ -27,10 +32,15 @@ class Shape(NamedTuple):
 class Operand:
     dtype: str
     layout: FragmentLayout | None = None  # None: it is not held in registers
+    widened_to: str = ""  # what it becomes on its way from memory to registers, if not `dtype`
 
     @property
     def short_name(self) -> str:
-        return FORMATS[self.dtype].name if self.dtype in FORMATS else _SHORT_NAMES[self.dtype]
+        return short_name(self.dtype)
+
+    @property
+    def register_dtype(self) -> str:
+        return self.widened_to or self.dtype
 
 
 @dataclass(frozen=True)

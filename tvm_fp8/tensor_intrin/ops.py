@@ -49,6 +49,9 @@ def define(name: str) -> Op:
 # If `swapped`, B is the instruction's first operand and D is held transposed.
 MMA_ASYNC = define("mma_async")
 
+# (instruction name, &D, &A, &B): all lanes together do D += A @ B.T, and wait for the result.
+MMA_SYNC = define("mma_sync")
+
 
 def register() -> None:
     from tvm.tirx.script.builder import ir

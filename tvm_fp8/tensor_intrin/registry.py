@@ -12,14 +12,14 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from ..errors import Error
-from . import asynchronous
+from . import asynchronous, synchronous
 from .instruction import MatrixInstruction
 from .table import INSTRUCTIONS
 
 # (row, variant) -> (description, implementation), or None if it does not know that variant.
 Factory = Callable[[MatrixInstruction, str], tuple[tirx.PrimFunc, tirx.PrimFunc] | None]
 
-_FACTORIES: tuple[Factory, ...] = (asynchronous.make,)
+_FACTORIES: tuple[Factory, ...] = (asynchronous.make, synchronous.make)
 _LOCK = threading.Lock()
 
 

@@ -1,0 +1,53 @@
+"""The lowering of synchronous tensor-core kernels: mma.sync, WMMA, MFMA and drained wgmma."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import tirx
+
+from ... import _ir
+from ...errors import Error
+from ...targets import Architecture, architecture
+from .amd import Amd, complete_barriers
+from .barriers import place_barriers
+from .fragments import distribute_fragments
+from .grids import settle_grids
+from .kernel import Kernel, Vendor, is_collective, is_launch, map_children
+from .nvidia import Nvidia
+from .ring import pipeline_copies
+from .swizzle import mark_operands, swizzle_operands
+from .verify import check_architecture, launch_lanes, verify
+
+__all__ = ["complete_barriers", "lower_warp_tiles", "settle_grids", "vendor"]
+
+_VENDORS: dict[str, Callable[[Architecture], Vendor]] = {"cuda": Nvidia, "rocm": Amd}
+_STEPS = (verify, place_barriers, pipeline_copies, mark_operands, distribute_fragments, swizzle_operands)
+
+
+def vendor(arch: Architecture) -> Vendor:
+    return _VENDORS[arch.kind](arch)
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.LowerWarpTiles")
+def lower_warp_tiles(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFunc:
+    """Turns whole-tile loops and MMA calls into what each thread does. Runs after LowerOpaqueBlock."""
+    if not _ir.find(func.body, (tirx.For, tirx.Evaluate), is_collective):
+        return func
+    arch = architecture(func.attrs["target"])
+    check_architecture(func, arch)
+
+    def lower(stmt: _ir.Stmt) -> _ir.Stmt:
+        if not _ir.find(stmt, (tirx.For, tirx.Evaluate), is_collective):
+            return stmt
+        if is_launch(stmt):
+            kernel = Kernel(launch_lanes(stmt), arch, vendor(arch))
+            for step in _STEPS:
+                kernel = kernel.with_body(step(kernel))
+            return kernel.body
+        if is_collective(stmt):
+            raise Error(
+                "a tensor-core intrinsic stands outside every kernel: bind a loop around it to blockIdx.x"
+            )
+        return map_children(stmt, lower)
+
+    return func.with_body(lower(func.body))

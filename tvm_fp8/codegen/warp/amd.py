@@ -1,0 +1,64 @@
+"""AMD's instructions: RDNA4's WMMA and CDNA's MFMA, as LLVM intrinsics."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tvm import tirx
+
+from ..._ir import Expr, Stmt, op_name, seq
+from ...formats import FORMATS
+from ...targets import Architecture, Feature, architecture
+from ...tensor_intrin.instruction import MatrixInstruction, Operand
+from .kernel import Place, Run, load_runs, map_children
+
+_KINDS = {4: "fp8", 5: "bf8"}  # AMD's names, by exponent bits. The architecture decides on OCP or FNUZ.
+_ONLY_SHARED_MEMORY = 0xC07F  # s_waitcnt lgkmcnt(0), with the other two counters at their maxima
+
+
+def intrinsic_name(row: MatrixInstruction) -> str:
+    a, b = (_KINDS[FORMATS[operand.dtype].exponent_bits] for operand in (row.a, row.b))
+    return f"llvm.amdgcn.{row.family}.f32.{'x'.join(map(str, row.shape))}.{a}.{b}"
+
+
+@dataclass(frozen=True)
+class Amd:
+    arch: Architecture
+    copies_asynchronously: ClassVar[bool] = False
+    shared_scope: ClassVar[str] = "shared"  # TVM bug: on ROCm it addresses "shared.dyn" as global memory
+    most_threads: ClassVar[int] = 256  # what TVM promises LLVM when it builds without a card
+
+    def load(self, operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
+        return load_runs(operand, tile, runs, lane)
+
+    def multiply(self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place]) -> Stmt:
+        words = "int64" if row.family == "mfma" else "int32x2"
+        operands = [tirx.reinterpret(words, registers[0].load(len(registers))) for registers in (a, b)]
+        no_broadcast = [tirx.const(0, "int32")] * 3 * (row.family == "mfma")  # cbsz, abid and blgp
+        sums = tirx.call_llvm_pure_intrin(
+            f"float32x{len(d)}", intrinsic_name(row), *operands, d[0].load(len(d)), *no_broadcast
+        )
+        return d[0].store(sums, len(d))
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.CompleteAmdBarriers")
+def complete_barriers(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFunc:
+    """Makes each barrier wait for its wave's accesses to shared memory. Runs after ThreadSync.
+
+    TVM bug: it emits a bare s_barrier, which no longer waits for them.
+    """
+    target = func.attrs.get("target")
+    if target is None or target.kind.name != "rocm":
+        return func
+    if architecture(target).has(Feature.WMMA_FP8):  # RDNA4 has an instruction for each counter
+        wait = tirx.call_llvm_intrin("void", "llvm.amdgcn.s.wait.dscnt", tirx.const(0, "int16"))
+    else:
+        wait = tirx.call_llvm_intrin(
+            "void", "llvm.amdgcn.s.waitcnt", tirx.const(_ONLY_SHARED_MEMORY, "int32")
+        )
+
+    def visit(stmt: Stmt) -> Stmt:
+        if op_name(stmt).endswith("tvm_storage_sync") and str(stmt.value.args[0].value) == "shared":
+            return seq(wait, stmt)
+        return map_children(stmt, visit)
+
+    return func.with_body(visit(func.body))

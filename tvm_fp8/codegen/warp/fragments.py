@@ -1,0 +1,264 @@
+"""Deals whole tiles out to the registers of their lanes.
+
+A fragment buffer of [..., rows, columns] becomes, in each thread, [..., tiles down, tiles across, registers].
+One rule maps any elementwise nest onto them: the filling, the promotion, the scales and the epilogue.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
+
+from tvm import tirx
+
+from ... import _ir
+from ..._ir import Buffer, Expr, Stmt
+from ...tensor_intrin.instruction import MatrixInstruction, Operand
+from ...tensor_intrin.layout import COLUMN, FragmentLayout
+from ...tensor_intrin.ops import MMA_SYNC
+from ...tensor_intrin.synchronous import LANES
+from .kernel import (
+    WORD,
+    Kernel,
+    Mma,
+    Nest,
+    Place,
+    Run,
+    annotated,
+    instruction_of,
+    loop,
+    map_children,
+    new_buffer,
+    refusal,
+)
+from .verify import collectives, leaves, loads_operand, nearest_loop
+
+_MOST_ELEMENTS = 1024  # of a fragment, in one thread: 256 registers of four bytes
+
+
+@dataclass(frozen=True)
+class Fragment:
+    operand: Operand
+    registers: Buffer
+    user: str  # the first instruction that gave it this layout
+
+    @property
+    def layout(self) -> FragmentLayout:
+        assert self.operand.layout
+        return self.operand.layout
+
+    def of_tile(self, tile: tuple[Expr, ...]) -> list[Place]:
+        return [Place(self.registers, (*tile, at)) for at in range(int(self.registers.shape[-1]))]
+
+
+def distribute_fragments(kernel: Kernel) -> Stmt:
+    return _Distributor(kernel).visit(kernel.body, None)
+
+
+class _Distributor:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.fragments: dict[Buffer, Fragment] = {}
+        self.indexing: list[Expr] = []  # the indices of registers
+        found = list(collectives(kernel.body))
+        for stmt, row, where in found:
+            if MMA_SYNC.matches(stmt):
+                mma = Mma.of(stmt)
+                for place, operand in ((mma.d, row.d), (mma.a, row.a), (mma.b, row.b)):
+                    if operand.layout:
+                        self.declare(place.buffer, operand, row, where)
+        for stmt, row, where in found:
+            if annotated(stmt, LANES) and not loads_operand(row, Nest.of(stmt)):
+                for place in Nest.of(stmt).accesses:
+                    if place.buffer.scope() == "local":
+                        self.declare(place.buffer, Operand(str(place.buffer.dtype), row.d.layout), row, where)
+        self.check_uses()
+
+    def declare(self, buffer: Buffer, operand: Operand, row: MatrixInstruction, where: Any) -> None:
+        assert operand.layout
+        if known := self.fragments.get(buffer):
+            if known.operand != operand:
+                raise refusal(
+                    where,
+                    f"{buffer.name} is laid out for {known.user}, and {row.name} needs another layout: "
+                    "take all intrinsics from one group",
+                )
+            return
+        # TVM cuts a tile down to its matrix, which may leave `min(m, 64)`.
+        shape = [int(self.kernel.analyzer.const_int_bound(extent).max_value) for extent in buffer.shape]
+        m, n = operand.layout.shape
+        if buffer.scope() != "local" or str(buffer.dtype) != operand.dtype:
+            raise refusal(where, f'{row.name} needs {buffer.name} to be {operand.dtype} in the scope "local"')
+        if len(shape) < 2 or prod(shape) > _MOST_ELEMENTS * operand.layout.threads:
+            raise refusal(
+                where, f"{buffer.name} must be a tile that fits in registers: compute it further in"
+            )
+        # Sums are addressed one by one; operands only as words.
+        packed = operand.layout != row.d.layout
+        count = operand.layout.values * _ir.itemsize(operand.register_dtype) // WORD if packed else None
+        tiles = *shape[:-2], _ir.ceil_div(shape[-2], m), _ir.ceil_div(shape[-1], n)
+        dtype = "uint32" if packed or operand.dtype == "int32" else operand.dtype  # as `T.ptx` wants them
+        registers = new_buffer((*tiles, count or operand.layout.values), dtype, buffer.name, "local")
+        self.fragments[buffer] = Fragment(operand, registers, row.name)
+
+    def check_uses(self) -> None:
+        for stmt, above in leaves(self.kernel.body):
+            if isinstance(stmt, tirx.AllocBuffer) or annotated(stmt, LANES) or MMA_SYNC.matches(stmt):
+                continue
+            conditions = [x.condition for x in above if isinstance(x, tirx.IfThenElse)]
+            for var in _ir.find([stmt, *conditions], _ir.Var):
+                if var in self.fragments:
+                    raise refusal(
+                        nearest_loop(stmt, above),
+                        f"{var.name} is spread over the lanes of {self.fragments[var].user}, and this loop "
+                        f"touches it element by element: tensorize it, or annotate its row loop with {LANES}",
+                    )
+
+    def visit(self, stmt: Stmt, where: Any) -> Stmt:
+        if isinstance(stmt, tirx.AllocBuffer) and stmt.buffer in self.fragments:
+            return tirx.AllocBuffer(self.fragments[stmt.buffer].registers)
+        if MMA_SYNC.matches(stmt):
+            return self.multiply(Mma.of(stmt), where)
+        if annotated(stmt, LANES):
+            row, nest = instruction_of(stmt), Nest.of(stmt)
+            return self.load(row, nest) if loads_operand(row, nest) else self.elementwise(row, nest)
+        new = map_children(
+            stmt, lambda child: self.visit(child, stmt if isinstance(stmt, tirx.For) else where)
+        )
+        if isinstance(new, tirx.For) and _ir.uses(self.indexing, new.loop_var):  # registers have no address
+            return tirx.For(new.loop_var, new.min, new.extent, tirx.ForKind.UNROLLED, new.body)
+        return new
+
+    def tile(self, corner: Place, where: Any) -> tuple[Expr, ...]:
+        """Which tile of its fragment starts at `corner`."""
+        *lead, row, column = corner.indices
+        m, n = self.fragments[corner.buffer].layout.shape
+        if not (self.kernel.divisible(row, m) and self.kernel.divisible(column, n)):
+            raise refusal(where, f"a tile of {corner.buffer.name} must start at a multiple of {m}×{n}")
+        tile = (*lead, self.kernel.analyzer.simplify(row // m), self.kernel.analyzer.simplify(column // n))
+        self.indexing += tile
+        return tile
+
+    def multiply(self, mma: Mma, where: Any) -> Stmt:
+        d, a, b = (
+            self.fragments[place.buffer].of_tile(self.tile(place, where)) if operand.layout else [place]
+            for place, operand in ((mma.d, mma.row.d), (mma.a, mma.row.a), (mma.b, mma.row.b))
+        )
+        return self.kernel.vendor.multiply(mma.row, d, a, b)
+
+    def corner(self, place: Place, rows: Any, columns: Any) -> Place | None:
+        """Where `place` starts, if the two loops step through its last two axes."""
+        if len(place.indices) < 2:
+            return None
+        start = place.moved(-rows.loop_var, -columns.loop_var)
+        indices = tuple(self.kernel.analyzer.simplify(index) for index in start.indices)
+        return (
+            None if _ir.uses(list(indices), rows.loop_var, columns.loop_var) else Place(place.buffer, indices)
+        )
+
+    def load(self, row: MatrixInstruction, nest: Nest) -> Stmt:
+        sink, source = (self.corner(place, nest.outer, nest.inner) for place in nest.accesses[:2])
+        fragment = self.fragments.get(nest.store.buffer)
+        if fragment is None or fragment.operand not in (row.a, row.b):
+            raise refusal(
+                nest.outer,
+                f"{nest.store.buffer.name} is loaded for {row.name}, but is no operand of it: "
+                "take all intrinsics from one group",
+            )
+        (m, k), rows, columns = fragment.layout.shape, int(nest.outer.extent), int(nest.inner.extent)
+        if sink is None or source is None or nest.guard is not None or rows % m or columns % k:
+            raise refusal(
+                nest.outer, f"a load must copy whole {m}×{k} tiles with k innermost: pad the matmul"
+            )
+        *lead, down, across = self.tile(sink, nest.outer)
+        runs = []
+        for i, j in product(range(rows // m), range(columns // k)):
+            registers = fragment.of_tile((*lead, down + i, across + j))
+            for (r, c), words in _runs(fragment.operand).items():
+                runs.append(Run(i * m + r, j * k + c, [registers[word] for word in words]))
+        return self.kernel.vendor.load(fragment.operand, source, runs, self.kernel.lane)
+
+    def elementwise(self, row: MatrixInstruction, nest: Nest) -> Stmt:
+        kernel, layout = self.kernel, row.d.layout
+        assert layout
+        held = [place for place in nest.accesses if place.buffer in self.fragments]
+        for rows, columns in ((nest.outer, nest.inner), (nest.inner, nest.outer)):
+            if all(self.corner(place, rows, columns) for place in held):
+                break
+        else:
+            raise refusal(nest.outer, "its two loops must step through the rows and columns of each fragment")
+        (m, n), sink = layout.shape, Place.of(nest.store)
+        height, length = int(rows.extent), int(columns.extent)
+        # A lane's neighbouring sums go to memory as one vector, where that is aligned.
+        first = layout.value_digits[0]
+        together = first.extent if (first.axis, first.stride) == (COLUMN, 1) else 1
+        if sink.buffer in self.fragments or not kernel.vectorizable(
+            sink, nest.guard, columns.loop_var, together, length
+        ):
+            together = 1
+        extents = _ir.ceil_div(height, m), _ir.ceil_div(length, n), layout.values // together
+        i, j, group = (kernel.variable(*pair, rows.loop_var) for pair in zip("ijv", extents, strict=True))
+
+        def register(place: Place, value: Expr) -> Place:
+            corner = self.corner(place, rows, columns)
+            assert corner
+            *lead, down, across = self.tile(corner, nest.outer)
+            return Place(self.fragments[place.buffer].registers, (*lead, down + i, across + j, value))
+
+        # TVM shortens a loop that the whole matrix does not fill.
+        ends = [f.loop_var < f.extent for f, size in ((rows, m), (columns, n)) if int(f.extent) % size]
+        guard = _ir.all_of([nest.guard, *ends])
+
+        def at(step: int, root: Any) -> Any:
+            """`root` for one of the sums that go together."""
+            r, c = layout.coordinate(kernel.lane, group * together)
+            return _ir.substitute(root, {rows.loop_var: i * m + r, columns.loop_var: j * n + c + step})
+
+        def value(step: int) -> Expr:
+            def read(load: Any) -> Expr:
+                if load.source in self.fragments:
+                    return _as(_ir.dtype_of(load), register(Place.of(load), group * together + step).load())
+                return load if guard is None else _clamped(load)
+
+            return at(step, _ir.rewrite(nest.store.value, _ir.Load, read))
+
+        # Only the store is guarded. Under a branch each, the loads of a scale could be neither shared nor
+        # overlapped.
+        results = new_buffer((together,), str(sink.buffer.dtype), "results", "local")
+        if sink.buffer in self.fragments:
+            cell = register(sink, group)
+            store = cell.store(_as(str(cell.buffer.dtype), results[0]))
+        else:
+            store = Place.of(at(0, sink.load())).store(Place(results, (0,)).load(together), together)
+        body = _ir.seq(
+            tirx.AllocBuffer(results),
+            *[Place(results, (step,)).store(value(step)) for step in range(together)],
+            _ir.when(None if guard is None else at(0, guard), store),
+        )
+        return loop(i, extents[0], loop(j, extents[1], loop(group, extents[2], body)))
+
+
+def _as(dtype: str, value: Expr) -> Expr:
+    """The same bits. Not a cast, since the simplifier takes what comes from uint32 to be positive."""
+    return value if _ir.dtype_of(value) == dtype else tirx.reinterpret(dtype, value)
+
+
+def _clamped(load: Any) -> Expr:
+    """Safe to evaluate outside its guard."""
+    pairs = zip(load.indices, load.source.shape, strict=True)
+    return load.source[tuple(tirx.max(tirx.min(index, extent - 1), 0) for index, extent in pairs)]
+
+
+def _runs(operand: Operand) -> dict[tuple[int, int], list[int]]:
+    """For each stretch of a row that lane 0 holds: where it starts, and its registers in the order of k."""
+    assert operand.layout
+    value_at = {operand.layout.coordinate(0, value): value for value in range(operand.layout.values)}
+    per_word = WORD // _ir.itemsize(operand.register_dtype)
+    runs: dict[tuple[int, int], list[int]] = {}
+    for (row, column), value in sorted(value_at.items()):
+        if (row, column - 1) not in value_at:
+            words = runs[row, column] = []
+        if value % per_word == 0:
+            words.append(value // per_word)
+    # In the order of the registers: ldmatrix fills neighbouring ones, and any other order costs moves.
+    return dict(sorted(runs.items(), key=lambda run: run[1]))

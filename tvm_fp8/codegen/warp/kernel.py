@@ -1,0 +1,284 @@
+"""One kernel as the passes of this package see it, and the two forms of tile code in it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import tvm
+from tvm import tirx
+
+from ... import _ir
+from ..._ir import Buffer, Expr, Stmt
+from ...errors import Error
+from ...targets import Architecture
+from ...tensor_intrin.instruction import MatrixInstruction, Operand
+from ...tensor_intrin.ops import MMA_SYNC
+from ...tensor_intrin.synchronous import LANES, synchronous_instruction
+
+THREAD_TAGS = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+WORD = 4  # bytes in a register
+
+
+class Place(NamedTuple):
+    """An element of a buffer; mostly the first of a tile."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+    @staticmethod
+    def of(access: Any) -> "Place":
+        buffer = access.buffer if isinstance(access, tirx.BufferStore) else access.source
+        return Place(buffer, tuple(access.indices))
+
+    def moved(self, rows: Expr, columns: Expr) -> "Place":
+        *lead, row, column = self.indices
+        return Place(self.buffer, (*lead, row + rows, column + columns))
+
+    def load(self, lanes: int = 1) -> Expr:
+        return self.buffer[self._vector(lanes)]
+
+    def store(self, value: Expr, lanes: int = 1) -> Stmt:
+        return tirx.BufferStore(self.buffer, value, self._vector(lanes))
+
+    def address(self) -> Expr:
+        return tirx.op.address_of(self.load())
+
+    def _vector(self, lanes: int) -> tuple[Expr, ...]:
+        *lead, last = self.indices
+        last = tirx.const(last, "int32") if isinstance(last, int) else last
+        return (*lead, tirx.Ramp(last, _ir.like(last, 1), lanes) if lanes > 1 else last)
+
+
+class Run(NamedTuple):
+    """Neighbours along k that one lane loads together."""
+
+    row: int  # where lane 0's run starts, from the corner of the tile that is being loaded
+    column: int
+    registers: list[Place]  # where they go, in order
+
+
+class Vendor(Protocol):
+    """The instructions that differ between NVIDIA and AMD."""
+
+    copies_asynchronously: ClassVar[bool]
+    shared_scope: ClassVar[str]  # the one that can hold all of a block's shared memory
+    most_threads: ClassVar[int]
+
+    def load(self, operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
+        """Shared memory to registers."""
+
+    def multiply(self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place]) -> Stmt:
+        """One MMA on registers. An operand that stays in shared memory is the corner of its tile."""
+
+
+@dataclass(frozen=True)
+class Mma:
+    """A call of `MMA_SYNC`."""
+
+    row: MatrixInstruction
+    d: Place
+    a: Place
+    b: Place
+
+    @staticmethod
+    def of(stmt: Stmt) -> "Mma":
+        name, *addresses = stmt.value.args
+        return Mma(synchronous_instruction(str(name.value)), *(Place.of(x.args[0]) for x in addresses))
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`for outer: for inner: [if guard:] store`, under an annotation."""
+
+    outer: Any
+    inner: Any
+    guard: Expr | None
+    store: Any
+
+    @staticmethod
+    def of(loop: Any) -> "Nest":
+        inner = loop.body
+        if not isinstance(inner, tirx.For):  # TVM has removed a loop of one iteration
+            var = tirx.Var("unit", _ir.dtype_of(loop.loop_var))
+            inner = tirx.For(var, _ir.like(var, 0), _ir.like(var, 1), tirx.ForKind.SERIAL, inner)
+        body, guards = inner.body, []
+        while isinstance(body, tirx.IfThenElse) and body.else_case is None:
+            guards.append(body.condition)
+            body = body.then_case
+        plain = all(_ir.static(f.min) == 0 and _ir.static(f.extent) is not None for f in (loop, inner))
+        if not plain or not isinstance(body, tirx.BufferStore):
+            raise refusal(loop, "a tile must be two loops of constant extent around one store")
+        return Nest(loop, inner, _ir.all_of(guards), body)
+
+    @property
+    def accesses(self) -> list[Place]:
+        return [Place.of(x) for x in (self.store, *_ir.find(self.store.value, _ir.Load))]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The outermost launch of a kernel, with all that is under it."""
+
+    body: Stmt
+    arch: Architecture
+    vendor: Vendor
+
+    def with_body(self, body: Stmt) -> "Kernel":
+        return replace(self, body=body)
+
+    @functools.cached_property
+    def launches(self) -> dict[str, tuple[Any, Expr]]:
+        return launches(self.body)
+
+    @property
+    def lane(self) -> Expr:
+        return self.launches["threadIdx.x"][0]
+
+    @property
+    def thread_vars(self) -> list[Any]:
+        return [self.launches[tag][0] for tag in THREAD_TAGS if tag in self.launches]
+
+    @property
+    def threads(self) -> int:
+        return prod(int(self.launches[tag][1]) for tag in THREAD_TAGS if tag in self.launches)
+
+    @property
+    def thread(self) -> Expr:
+        """This thread's number in its block."""
+        number: Expr = 0
+        for var, extent in (self.launches[tag] for tag in THREAD_TAGS[::-1] if tag in self.launches):
+            number = number * extent + var
+        return number
+
+    @functools.cached_property
+    def analyzer(self) -> tvm.sym.Analyzer:
+        """Knows the range of every loop and thread variable."""
+        analyzer = tvm.sym.Analyzer()
+        ranges = {var: (0, extent) for var, extent in self.launches.values()}
+        ranges |= {loop.loop_var: (loop.min, loop.extent) for loop in _ir.find(self.body, tirx.For)}
+        for var, (start, extent) in ranges.items():
+            if _ir.static(extent) != 0:
+                analyzer.bind(var, tvm.ir.Range.from_min_extent(_ir.like(var, start), _ir.like(var, extent)))
+        return analyzer
+
+    def variable(self, name: str, extent: int, model: Expr) -> Any:
+        """A new loop variable of `model`'s type, known to the analyzer."""
+        var = tirx.Var(name, _ir.dtype_of(model))
+        self.analyzer.bind(var, tvm.ir.Range(_ir.like(var, 0), _ir.like(var, extent)))
+        return var
+
+    def divisible(self, value: Expr, divisor: int) -> bool:
+        return bool(self.analyzer.can_prove(value % divisor == 0))
+
+    def vectorizable(self, place: Place, guard: Expr | None, column: Any, lanes: int, extent: int) -> bool:
+        """Whether each `lanes` steps of `column` reach one aligned piece of `place`, under one guard."""
+        if extent % lanes or len(place.buffer.strides) or not place.indices:
+            return False
+        piece = self.variable("piece", max(extent // lanes, 2), column)
+        step = self.variable("step", lanes, column)
+        offset = place.buffer.elem_offset
+        for axis, index in enumerate(place.indices):
+            offset = offset + index * prod(place.buffer.shape[axis + 1 :])
+        start = self.analyzer.simplify(_ir.substitute(offset, {column: piece * lanes + step}) - step)
+        if _ir.uses(start, step) or _ir.uses(list(place.indices[:-1]), column):
+            return False
+        if guard is not None:
+            guard = self.analyzer.simplify(_ir.substitute(guard, {column: piece * lanes + step}), 3)
+            if _ir.uses(guard, step):
+                return False
+        return self.divisible(start, lanes) and place.buffer.data_alignment >= lanes * width(place.buffer)
+
+
+def launches(stmt: Stmt) -> dict[str, tuple[Any, Expr]]:
+    """The variable and the extent of each thread tag."""
+    return {str(x.node.thread_tag): (x.node.var, x.value) for x in _ir.find(stmt, tirx.AttrStmt, is_launch)}
+
+
+def is_launch(stmt: Stmt) -> bool:
+    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent"
+
+
+def annotated(stmt: Stmt, key: str) -> bool:
+    return isinstance(stmt, tirx.For) and key in stmt.annotations
+
+
+def is_collective(stmt: Stmt) -> bool:
+    """Whether all lanes run this statement together, on one tile."""
+    return annotated(stmt, LANES) or MMA_SYNC.matches(stmt)
+
+
+def instruction_of(stmt: Stmt) -> MatrixInstruction:
+    """The instruction that a collective statement belongs to."""
+    return (
+        synchronous_instruction(str(stmt.annotations[LANES])) if annotated(stmt, LANES) else Mma.of(stmt).row
+    )
+
+
+def is_shared(buffer: Buffer) -> bool:
+    return bool(buffer.scope().startswith("shared"))
+
+
+def width(buffer: Buffer) -> int:
+    """The bytes of an element."""
+    return _ir.itemsize(buffer.dtype)
+
+
+def new_buffer(shape: Any, dtype: str, name: str, scope: str) -> Buffer:
+    return tirx.decl_buffer(tuple(shape), dtype, name, scope=scope, layout=None)
+
+
+def loop(var: Any, extent: Expr, *body: Any, kind: int = tirx.ForKind.UNROLLED) -> Stmt:
+    return tirx.For(var, _ir.like(var, 0), _ir.like(var, extent), kind, _ir.seq(*body))
+
+
+def load_runs(operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
+    """Each lane reads its runs with ordinary vector loads."""
+    assert operand.layout
+    (row, column), parts = operand.layout.coordinate(lane, 0), []
+    for run in runs:
+        count = len(run.registers)
+        words = new_buffer((count,), "uint32", "run", "local")
+        elements = tile.moved(run.row + row, run.column + column).load(count * WORD // width(tile.buffer))
+        parts += [
+            tirx.AllocBuffer(words),
+            Place(words, (0,)).store(tirx.reinterpret(f"uint32x{count}", elements), count),
+            *[register.store(words[at]) for at, register in enumerate(run.registers)],
+        ]
+    return _ir.seq(*parts)
+
+
+def barrier() -> Stmt:
+    return tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
+
+
+def refusal(where: Any, rule: str) -> Error:
+    """`where` is the offending loop, or the innermost loop around the offence."""
+    place = f"loop {where.loop_var.name}" if isinstance(where, tirx.For) else "the kernel's top level"
+    return Error(f"cannot lower {place}: {rule}")
+
+
+def children(stmt: Stmt) -> list[Stmt]:
+    if isinstance(stmt, tirx.SeqStmt):
+        return list(stmt.seq)
+    if isinstance(stmt, tirx.IfThenElse):
+        return [stmt.then_case] + [stmt.else_case] * (stmt.else_case is not None)
+    return [stmt.body] if isinstance(stmt, tirx.For | tirx.While | tirx.AttrStmt) else []
+
+
+def map_children(stmt: Stmt, rule: Callable[[Stmt], Stmt]) -> Stmt:
+    """`stmt` with `rule` applied one level down: the step of a rewrite that goes from the top."""
+    new = [rule(child) for child in children(stmt)]
+    if isinstance(stmt, tirx.SeqStmt):
+        return _ir.seq(*new)
+    if isinstance(stmt, tirx.IfThenElse):
+        return tirx.IfThenElse(stmt.condition, new[0], new[1] if len(new) > 1 else None)
+    if isinstance(stmt, tirx.For):
+        extras = stmt.thread_binding, stmt.annotations, stmt.step
+        return tirx.For(stmt.loop_var, stmt.min, stmt.extent, stmt.kind, new[0], *extras)
+    if isinstance(stmt, tirx.While):
+        return tirx.While(stmt.condition, new[0])
+    if isinstance(stmt, tirx.AttrStmt):
+        return tirx.AttrStmt(stmt.node, stmt.attr_key, stmt.value, new[0])
+    return stmt

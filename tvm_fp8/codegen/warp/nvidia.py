@@ -1,0 +1,135 @@
+"""NVIDIA's instructions: ldmatrix, mma.sync, cp.async and the drained wgmma."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ... import _ir
+from ..._ir import Expr, Stmt
+from ...formats import FORMATS
+from ...targets import Architecture
+from ...tensor_intrin.instruction import MatrixInstruction, Operand, short_name
+from ...tensor_intrin.warp import SATURATING
+from .kernel import Place, Run, load_runs, new_buffer
+from .swizzle import panel_bytes
+from .verify import CORE_ROWS
+from .widen import widen
+
+# The fields of wgmma's descriptor. Addresses and strides count in units of 16 bytes.
+_UNIT, _ADDRESS_MASK = 16, 0x3FFFF
+_LEADING_SHIFT, _STRIDE_SHIFT, _SWIZZLE_SHIFT = 16, 32, 62
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+
+# wgmma writes its registers behind the compiler's back; this keeps their uses on their side of it.
+_PIN = """__forceinline__ __device__ void fp8_pin_sum(float* sum) {
+  asm volatile("" : "+f"(*sum) :: "memory");
+}
+"""
+
+
+def _ptx(text: str, *operands: Any) -> Stmt:
+    return tirx.Evaluate(T.ptx[text](*operands))
+
+
+def proxy_fence() -> Stmt:
+    return _ptx("fence.proxy.async.shared::cta")
+
+
+def copy_async(sink: Place, source: Place, size: int, valid: Expr | None) -> Stmt:
+    """Where `valid` fails, nothing is read and the sink is filled with zeros."""
+    # Only whole 16-byte pieces can bypass L1.
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"
+    read = [] if valid is None else [tirx.Select(valid, tirx.const(size, "uint32"), tirx.const(0, "uint32"))]
+    return _ptx(text, sink.address(), source.address(), size, *read)
+
+
+def commit_copies() -> Stmt:
+    return _ptx("cp.async.commit_group")
+
+
+def wait_for_copies(pending: int) -> Stmt:
+    return _ptx("cp.async.wait_group", pending)
+
+
+@dataclass(frozen=True)
+class Nvidia:
+    arch: Architecture
+    copies_asynchronously: ClassVar[bool] = True
+    shared_scope: ClassVar[str] = "shared.dyn"
+    most_threads: ClassVar[int] = 1024
+
+    def load(self, operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
+        if _ir.itemsize(operand.dtype) > 1:  # its order of k suits the FP8 beside it, and not ldmatrix
+            return load_runs(operand, tile, runs, lane)
+        if not operand.widened_to:
+            return _load_matrices(tile, runs, lane)
+        words = new_buffer((len(runs),), "uint32", "narrow", "local")
+        narrow = [run._replace(registers=[Place(words, (at,))]) for at, run in enumerate(runs)]
+        wide = [
+            register.store(widen(words[at], half, operand, self.arch))
+            for at, run in enumerate(runs)
+            for half, register in enumerate(run.registers)
+        ]
+        return _ir.seq(tirx.AllocBuffer(words), _load_matrices(tile, narrow, lane), *wide)
+
+    def multiply(self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place]) -> Stmt:
+        sums = [place.load() for place in d]
+        shape = "m{}n{}k{}".format(*row.shape)
+        types = ".".join(short_name(operand.register_dtype) for operand in (row.d, row.a, row.b))
+        if row.a.layout is None:
+            return _drained_wgmma(f"{shape}.{types}", row, d, a[0], b[0])
+        saturate = ".satfinite" * (row.modifier == SATURATING)
+        text = f"mma.sync.aligned.{shape}.row.col{saturate}.{types}.{row.d.short_name}"
+        return _ptx(text, *sums, *[place.load() for place in a + b], *sums)
+
+
+def _load_matrices(tile: Place, runs: list[Run], lane: Expr) -> Stmt:
+    """A run of all lanes together is a matrix of 8 rows by 16 bytes. Eight lanes point at the rows of each."""
+    loads = []
+    while runs:
+        count = next(n for n in (4, 2, 1) if n <= len(runs))
+        now, runs = runs[:count], runs[count:]
+        matrix = lane // CORE_ROWS % count
+        row, column = _pick([run.row for run in now], matrix), _pick([run.column for run in now], matrix)
+        source = tile.moved(row + lane % CORE_ROWS, column).address()
+        sinks = [run.registers[0].load() for run in now]
+        loads.append(_ptx(f"ldmatrix.sync.aligned.m8n8.x{count}.shared.b16", *sinks, source))
+    return _ir.seq(*loads)
+
+
+def _pick(values: list[int], index: Expr) -> Expr:
+    """`values[index]` for up to four values, as arithmetic that the simplifier can follow."""
+    first, second, third, fourth = values * (4 // len(values))
+    low, high = index % 2, index // 2
+    return (
+        first
+        + (second - first) * low
+        + (third - first) * high
+        + (fourth - third - second + first) * low * high
+    )
+
+
+def _drained_wgmma(variant: str, row: MatrixInstruction, d: list[Place], a: Place, b: Place) -> Stmt:
+    pins = [T.cuda.func_call("fp8_pin_sum", place.address(), source_code=_PIN) for place in d]
+    # Add to the sums, and negate neither operand. Only 16-bit operands have the two flags that transpose.
+    flags = [T.bool(True), 1, 1] + [0, 0] * (row.a.dtype not in FORMATS)
+    operands = *[place.load() for place in d], _descriptor(a), _descriptor(b), *flags
+    return _ir.seq(
+        *pins,
+        _ptx("wgmma.fence.sync.aligned"),
+        _ptx(f"wgmma.mma_async.sync.aligned.{variant}", *operands),
+        _ptx("wgmma.commit_group.sync.aligned"),
+        _ptx("wgmma.wait_group.sync.aligned", 0),
+        *pins,
+    )
+
+
+def _descriptor(tile: Place) -> Expr:
+    panel = panel_bytes(tile.buffer)
+    # The leading offset goes unused when k is innermost and swizzled.
+    fields = _SWIZZLE_CODES[panel] << _SWIZZLE_SHIFT | CORE_ROWS * panel // _UNIT << _STRIDE_SHIFT
+    address = T.cuda.cvta_generic_to_shared(tile.address()) & tirx.const(_ADDRESS_MASK, "uint32")
+    start = address // tirx.const(_UNIT, "uint32")
+    return T.uint64(fields | 1 << _LEADING_SHIFT) | start.astype("uint64")

@@ -1,0 +1,129 @@
+"""Lays out the operands in shared memory, so that the tensor cores read them without bank conflicts.
+
+A buffer is cut along k into panels of 128, 64 or 32 bytes a row. Within a panel, the pieces of a row trade
+places by an XOR with the row's number. These are the three layouts that wgmma's descriptors know, and they
+serve ldmatrix as well.
+"""
+
+from math import prod
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ... import _ir
+from ..._ir import Buffer, Expr, Stmt
+from ...tensor_intrin.ops import MMA_SYNC
+from .kernel import Kernel, Place, is_shared, map_children, new_buffer, refusal, width
+from .verify import CORE_ROWS, collectives, leaves, nearest_loop, shared_operands
+
+BANK_BYTES = 128  # all banks together
+PIECE = 16  # bytes
+STATIC_LIMIT = 48 * 1024  # of CUDA's scope "shared"
+_BY_DESCRIPTOR = "fp8.by_descriptor"  # on the allocation of every operand: whether wgmma reads it
+
+
+def panel_bytes(buffer: Buffer) -> int:
+    row = int(buffer.shape[-1]) * width(buffer)
+    return next(size for size in (128, 64, 32, PIECE) if row % size == 0)
+
+
+def mark_operands(kernel: Kernel) -> Stmt:
+    """Notes on each allocation what the next pass hides: who reads it."""
+    readers: dict[Buffer, bool] = {}
+    for stmt, _, _ in collectives(kernel.body):
+        for place in shared_operands(stmt):
+            readers[place.buffer] = readers.get(place.buffer, False) or MMA_SYNC.matches(stmt)
+
+    def mark(alloc: Any) -> Stmt:
+        if alloc.buffer not in readers:
+            return alloc
+        return tirx.AllocBuffer(alloc.buffer, annotations={_BY_DESCRIPTOR: readers[alloc.buffer]})
+
+    return _ir.rewrite(kernel.body, tirx.AllocBuffer, mark)
+
+
+class _Layout:
+    def __init__(self, buffer: Buffer, by_descriptor: bool) -> None:
+        self.logical, self.panel = buffer, panel_bytes(buffer)
+        # Lanes that load 16-bit operands read 32 bytes of a row at once, so those stay together.
+        self.piece = PIECE if by_descriptor else PIECE * width(buffer)
+        # The hardware takes the XOR's bits from the address, so the pattern must start on a multiple of its
+        # period. TVM drops such alignment when it merges allocations: we leave slack, and skip at run time.
+        self.period = CORE_ROWS * self.panel if by_descriptor else 0
+        self.skip = tirx.Var(f"{buffer.name}_skip", "int32")  # in pieces
+        size = prod(map(int, buffer.shape)) + self.period // width(buffer)
+        self.physical = new_buffer((size,), str(buffer.dtype), buffer.name, buffer.scope())
+
+    def allocate(self) -> Stmt:
+        if not self.period:
+            return tirx.AllocBuffer(self.physical)
+        start = T.cuda.cvta_generic_to_shared(Place(self.physical, (0,)).address()).astype("int32")
+        return _ir.seq(tirx.AllocBuffer(self.physical), tirx.Bind(self.skip, -start % self.period // PIECE))
+
+    def index(self, kernel: Kernel, indices: list[Expr]) -> Expr:
+        *lead, row, column = indices
+        if isinstance(column, tirx.Ramp):
+            return tirx.Ramp(self.index(kernel, [*lead, row, column.base]), column.stride, column.lanes)
+        *outer, rows, columns = map(int, self.logical.shape)
+        panel, piece = self.panel // width(self.logical), self.piece // width(self.logical)
+        tile = sum(index * prod(outer[axis + 1 :]) for axis, index in enumerate(lead))
+        # Simplified here, since TVM sees through no XOR: a vectorized copy must find its lanes outside it.
+        simplify = kernel.analyzer.simplify
+        straight = simplify(((tile * (columns // panel) + column // panel) * rows + row) * panel)
+        turn = simplify(row // (BANK_BYTES // self.panel) % (panel // piece))
+        index = straight + (simplify(column % panel // piece) ^ turn) * piece + simplify(column % piece)
+        return index + self.skip * piece if self.period else index
+
+
+def swizzle_operands(kernel: Kernel) -> Stmt:
+    marked = _ir.find(kernel.body, tirx.AllocBuffer, lambda x: _BY_DESCRIPTOR in x.annotations)
+    layouts = {x.buffer: _Layout(x.buffer, bool(x.annotations[_BY_DESCRIPTOR])) for x in marked}
+
+    def move(access: Any) -> Any:
+        place = Place.of(access)
+        if (layout := layouts.get(place.buffer)) is None:
+            return access
+        index = layout.index(kernel, list(place.indices))
+        if isinstance(access, tirx.BufferStore):
+            return tirx.BufferStore(layout.physical, access.value, [index])
+        return layout.physical[index]
+
+    def allocate(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, tirx.AllocBuffer) and stmt.buffer in layouts:
+            return layouts[stmt.buffer].allocate()
+        return map_children(stmt, allocate)
+
+    body = allocate(_ir.rewrite(_ir.rewrite(kernel.body, _ir.Load, move), tirx.BufferStore, move))
+    if _ir.uses(body, *layouts):
+        stmt, above = next(pair for pair in leaves(body) if _ir.uses(pair[0], *layouts))
+        raise refusal(
+            nearest_loop(stmt, above), "operands are swizzled, so only loads and stores may use them"
+        )
+    _check_size(kernel, body)
+    return _ir.rewrite(body, _ir.Call, _visible_address)
+
+
+def _visible_address(call: Any) -> Expr:
+    """TVM bug: MergeSharedMemoryAllocations takes `address_of` for no use, and gives the buffer's room away.
+
+    It does see an access pointer. With no flag set, ThreadSync still leaves the barriers to us.
+    """
+    if not (_ir.op_name(call).endswith("address_of") and is_shared(call.args[0].source)):
+        return call
+    buffer, indices = Place.of(call.args[0])
+    return buffer.access_ptr(0, offset=indices[0], extent=1) if len(indices) == 1 else call
+
+
+def _check_size(kernel: Kernel, body: Stmt) -> None:
+    buffers = [x.buffer for x in _ir.find(body, tirx.AllocBuffer) if is_shared(x.buffer)]
+    sizes = [(b.scope(), (_ir.static(prod(b.shape)) or 0) * width(b)) for b in buffers]
+    total, fixed = sum(size for _, size in sizes), sum(size for scope, size in sizes if scope == "shared")
+    if total > kernel.arch.shared_memory:
+        raise refusal(
+            None,
+            f"it needs {total} bytes of shared memory, and {kernel.arch.name} has "
+            f"{kernel.arch.shared_memory}: use smaller tiles or fewer stages",
+        )
+    if kernel.vendor.shared_scope != "shared" and fixed > STATIC_LIMIT:
+        raise refusal(None, f'the scope "shared" holds {STATIC_LIMIT} bytes, not {fixed}: use "shared.dyn"')

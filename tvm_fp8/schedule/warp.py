@@ -1,0 +1,116 @@
+"""The schedule of a matmul whose tensor cores work on a warp's registers: mma.sync, WMMA and MFMA.
+
+A block computes one tile of the output, and each of its warps a part of that tile. Operands travel
+through a ring of stages in shared memory, and the tail is applied to the sums where they lie.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir
+
+from .._ir import ceil_div, static
+from ..tensor_intrin.instruction import MatrixInstruction
+from ..tensor_intrin.registry import get_intrin
+from ..tensor_intrin.synchronous import BLOCK_COPY, LANES, RING
+from ..tensor_intrin.warp import MMA_FP8
+from . import stages
+from .matmul import Matmul
+
+_BAND = 16  # the most tile columns that are walked together, which keeps their operand in L2
+
+
+@dataclass(frozen=True)
+class WarpConfig:
+    """How one matmul is tiled."""
+
+    rows: int = 128  # of a block's tile
+    columns: int = 128
+    depth: int = 128  # the extent of K in one stage
+    warps_down: int = 2
+    warps_across: int = 4
+    stages: int = 3
+    instruction: int = 0  # among the rows of the table that can do the job, best first
+
+    @property
+    def warps(self) -> int:
+        return self.warps_down * self.warps_across
+
+
+def promotes(matmul: Matmul, row: MatrixInstruction) -> bool:
+    """Whether each stage's sums move to a second accumulator. Only FP8's mma.sync sums in less than FP32."""
+    return matmul.scale_block is not None or (matmul.promotes and row in MMA_FP8)
+
+
+def apply(
+    sch: s_tir.Schedule, matmul: Matmul, config: WarpConfig, row: MatrixInstruction, shared: str
+) -> None:
+    """`shared` is the scope of the stages."""
+    blocks = stages.prepare(sch, matmul, config.rows, config.columns, config.depth)
+    product, total, out = blocks.product, blocks.total, blocks.out
+    for operand in (matmul.a, matmul.b):
+        if not operand.in_place:
+            stages.repack(sch, product, operand.read_index)
+    promoted = promotes(matmul, row)
+    if promoted and not matmul.scale_block:
+        k_tiles, _ = sch.split(sch.get_loops(total)[-1], [None, config.depth])
+        product = sch.rfactor(k_tiles, len(matmul.batch))
+
+    # Tile `total`, then pull `product` in: the other way round fails for a symbolic M.
+    *batch, i, j, k = sch.get_loops(total)
+    k_tiles, *k_inner = [k] if promoted else sch.split(k, [None, config.depth])
+    tile_row, warp_row, i = sch.split(i, [None, config.warps_down, config.rows // config.warps_down])
+    band, tile_column, warp_column, j = sch.split(
+        j, [None, _band(matmul, config), config.warps_across, config.columns // config.warps_across]
+    )
+    sch.reorder(band, tile_row, tile_column, warp_row, warp_column, k_tiles, i, j, *k_inner)
+    if promoted:
+        sch.compute_at(product, k_tiles, preserve_unit_loops=True)
+    sch.reverse_compute_at(out, warp_column, preserve_unit_loops=True)
+    stages.inline_maps(sch, out)
+    if matmul.scale_block:
+        stages.inline_maps(sch, total)
+    for block in [product] + [total] * promoted:
+        sch.set_scope(block, 0, "local")
+
+    k_steps, instruction = _cut_into_instructions(sch, product, row)
+    sch.bind(warp_row, "threadIdx.z")
+    sch.bind(warp_column, "threadIdx.y")
+    marks = [(k_tiles, RING, config.stages)]
+    for read_index in (0, 1):
+        copy = sch.cache_read(product, read_index, shared)
+        stages.inline_views(sch, copy)  # zero padding becomes the copy's fill
+        load = sch.cache_read(product, read_index, "local")
+        sch.compute_at(load, k_steps, preserve_unit_loops=True)
+        sch.compute_at(copy, k_tiles, preserve_unit_loops=True)
+        marks += [(sch.get_loops(copy)[-2], BLOCK_COPY, 1), (sch.get_loops(load)[-2], LANES, row.name)]
+
+    if batch:
+        sch.bind(sch.fuse(*batch), "blockIdx.z")
+    sch.bind(band, "blockIdx.y")
+    sch.bind(sch.fuse(tile_row, tile_column), "blockIdx.x")
+
+    elementwise = [out, sch.decompose_reduction(product, k_steps if promoted else k_tiles)]
+    if promoted:
+        elementwise += [total, sch.decompose_reduction(total, k_tiles)]
+    marks += [(sch.get_loops(block)[-2], LANES, row.name) for block in elementwise]
+    sch.unroll(k_steps)
+    sch.tensorize(instruction, get_intrin(row.name))
+
+    for loop, mark, value in marks:
+        sch.annotate(loop, mark, value)
+
+
+def _band(matmul: Matmul, config: WarpConfig) -> int:
+    tiles = ceil_div(static(matmul.n) or 1, config.columns)
+    return max(width for width in range(1, _BAND + 1) if tiles % width == 0)
+
+
+def _cut_into_instructions(sch: s_tir.Schedule, product: Any, row: MatrixInstruction) -> tuple[Any, Any]:
+    """The loop over the steps of K, and the outermost loop of one instruction."""
+    (i_outer, i), (j_outer, j), (k_outer, k) = (
+        sch.split(loop, [None, extent])
+        for loop, extent in zip(sch.get_loops(product)[-3:], row.shape, strict=True)
+    )
+    sch.reorder(k_outer, i_outer, j_outer, i, j, k)
+    return k_outer, i

@@ -1,0 +1,99 @@
+"""The instructions that one warp runs on operands in its registers."""
+
+from itertools import product
+
+from ..formats import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
+from ..targets import Feature
+from . import wgmma
+from .instruction import MatrixInstruction, Operand, Shape
+from .layout import COLUMN, ROW, Digit, FragmentLayout
+
+OCP = (E4M3.dtype, E5M2.dtype)
+FNUZ = (E4M3_FNUZ.dtype, E5M2_FNUZ.dtype)
+INT8 = ("int8", "uint8")
+HALVES = ("float16", "bfloat16")
+SATURATING, WIDENING = "satfinite", "widen"
+
+# NVIDIA. Four neighbouring lanes share a row, and each holds four bytes of every sixteen.
+_QUADS = (Digit(4, COLUMN, 4), Digit(8, ROW, 1))
+_MMA_SUMS = FragmentLayout((Digit(4, COLUMN, 2), Digit(8, ROW, 1)), (Digit(2, COLUMN, 1), Digit(2, ROW, 8)))
+
+
+def _mma(k: int, a: str, b: str, d: str, needs: Feature, modifier: str = "") -> MatrixInstruction:
+    run, runs = Digit(4, COLUMN, 1), Digit(k // 16, COLUMN, 16)
+    return MatrixInstruction(
+        "mma",
+        Shape(16, 8, k),
+        Operand(a, FragmentLayout(_QUADS, (run, Digit(2, ROW, 8), runs))),
+        Operand(b, FragmentLayout(_QUADS, (run, runs))),
+        Operand(d, _MMA_SUMS),
+        needs,
+        modifier,
+    )
+
+
+def _widening_mma(a: str, b: str, wide: str) -> MatrixInstruction:
+    """The 16-bit m16n8k16, fed with FP8.
+
+    A lane holds k = 4q..4q+3 where the hardware expects 2q, 2q+1, 2q+8, 2q+9. Both operands agree on
+    that order, so the sum is the same, and one word of FP8 fills two registers with no shuffle.
+    """
+    pair, pairs = Digit(2, COLUMN, 1), Digit(2, COLUMN, 2)
+    return MatrixInstruction(
+        "mma",
+        Shape(16, 8, 16),
+        Operand(a, FragmentLayout(_QUADS, (pair, Digit(2, ROW, 8), pairs)), wide if a in OCP else ""),
+        Operand(b, FragmentLayout(_QUADS, (pair, pairs)), wide if b in OCP else ""),
+        Operand("float32", _MMA_SUMS),
+        Feature.MMA_SYNC,
+        WIDENING,
+    )
+
+
+MMA_FP8 = [_mma(k, a, b, "float32", Feature.MMA_FP8) for k, a, b in product((32, 16), OCP, OCP)]
+MMA_INT8 = [
+    _mma(k, a, b, "int32", Feature.MMA_SYNC, modifier)
+    for k, modifier, a, b in product((32, 16), ("", SATURATING), INT8, INT8)
+]
+MMA_WIDENING = [_widening_mma(a, b, "float16") for a, b in product(OCP, OCP)] + [
+    _widening_mma(*pair, half) for half, fp8 in product(HALVES, OCP) for pair in ((half, fp8), (fp8, half))
+]
+
+
+def _amd(family: str, size: int, wave: int, run: int, a: str, b: str, needs: Feature) -> MatrixInstruction:
+    """`size` lanes lie along the rows of an operand and along the columns of the sums.
+
+    Each further group of lanes takes the next eight values of k, and the next `run` rows of the sums.
+    """
+    groups = wave // size
+    operand = FragmentLayout((Digit(size, ROW, 1), Digit(groups, COLUMN, 8)), (Digit(8, COLUMN, 1),))
+    sums = FragmentLayout(
+        (Digit(size, COLUMN, 1), Digit(groups, ROW, run)),
+        (Digit(run, ROW, 1), Digit(size // (groups * run), ROW, groups * run)),
+    )
+    shape = Shape(size, size, 8 * groups)
+    return MatrixInstruction(
+        family, shape, Operand(a, operand), Operand(b, operand), Operand("float32", sums), needs
+    )
+
+
+RDNA4_WMMA = [_amd("wmma", 16, 32, 8, a, b, Feature.WMMA_FP8) for a, b in product(OCP, OCP)]
+CDNA_MFMA = [
+    _amd("mfma", size, 64, 4, a, b, needs)
+    for formats, needs in ((FNUZ, Feature.MFMA_FNUZ), (OCP, Feature.MFMA_FP8))
+    for size, a, b in product((16, 32), formats, formats)
+]
+
+# Where several rows can do a job, the earliest is the best.
+WARP_ROWS = MMA_FP8 + MMA_INT8 + MMA_WIDENING + RDNA4_WMMA + CDNA_MFMA
+
+# What FP8's wgmma is measured against. It has only the drained form.
+BF16_WGMMA = MatrixInstruction(
+    "wgmma",
+    Shape(wgmma.M, 64, 16),
+    Operand("bfloat16"),
+    Operand("bfloat16"),
+    Operand("float32", wgmma.accumulator_layout(64)),
+    Feature.WGMMA,
+)
+ROWS = [*WARP_ROWS, BF16_WGMMA]
