@@ -1,13 +1,14 @@
 """Reads and builds the plain block nests that an unscheduled function is made of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
-from ._ir import Buffer, Expr, Load, Stmt, cast, dtype_of, find, like, rewrite, statements, substitute
+from ._ir import Buffer, Expr, Load, Stmt, cast, dtype_of, find, like, rewrite, statements, static, substitute
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,20 @@ class Stage:
         """Whether it defines each element of its output by an expression, so that it can be inlined."""
         return not self.reduction_axes and self.guard is None and self.is_permutation(self.store.indices)
 
+    @property
+    def fills_output(self) -> bool:
+        """Whether it stores every element of its output."""
+        spatial = {x.var: x.dom.extent for x in self.block.iter_vars if x.iter_type == tirx.IterVar.DataPar}
+        return self.guard is None and spans(self.output, self.store.indices, spatial)
+
+    @property
+    def starts_in_place(self) -> bool:
+        """Whether its init sets just the element that it updates."""
+        init = self.block.init
+        return isinstance(init, tirx.BufferStore) and tvm_ffi.structural_equal(
+            [init.buffer, init.indices], [self.output, self.store.indices]
+        )
+
     def extent(self, var: Any) -> Expr:
         return next(axis.dom.extent for axis in self.block.iter_vars if axis.var.same_as(var))
 
@@ -55,6 +70,14 @@ class Stage:
         return rewrite(expr, Load, definition)
 
 
+def spans(buffer: Buffer, indices: Sequence[Expr], extents: Mapping[Any, Expr]) -> bool:
+    """Whether the indices are these axes, each once, and run over the whole buffer."""
+    if len(indices) != len(extents) or set(indices) != set(extents):
+        return False
+    equal = tvm.sym.Analyzer().can_prove_equal
+    return all(equal(extents[x], size) for x, size in zip(indices, buffer.shape, strict=True))
+
+
 def root_block(func: tirx.PrimFunc) -> Any:
     """None if the function has no root block."""
     return func.body.block if isinstance(func.body, s_tir.SBlockRealize) else None
@@ -70,8 +93,28 @@ def plain_stages(func: tirx.PrimFunc) -> list[Stage]:
     return stages
 
 
-def make_nest(name: str, spatial: Sequence[Expr], reduce: Sequence[Expr], body: Callable[..., Stmt]) -> Stmt:
-    """A nest over these extents; `body` takes the axes. A reduction's one store starts from zero."""
+def is_temporary(func: tirx.PrimFunc, buffer: Buffer) -> bool:
+    return any(buffer.same_as(other) for other in root_block(func).alloc_buffers)
+
+
+def is_private(func: tirx.PrimFunc, buffer: Buffer, users: list[Stage]) -> bool:
+    """Whether the buffer is a temporary that only these stages touch."""
+
+    def accesses(node: Any) -> int:
+        loads = find(node, Load, lambda x: x.source.same_as(buffer))
+        return len(loads) + len(find(node, tirx.BufferStore, lambda x: x.buffer.same_as(buffer)))
+
+    return is_temporary(func, buffer) and accesses(func.body) == sum(accesses(user.nest) for user in users)
+
+
+def make_nest(
+    name: str,
+    spatial: Sequence[Expr],
+    reduce: Sequence[Expr],
+    body: Callable[..., Stmt],
+    start: Callable[..., Expr] | None = lambda *_: 0,
+) -> Stmt:
+    """A nest over these extents; `body` takes the axes. So does `start`, which gives a reduction's first value."""
     extents = [cast("int64", e) if isinstance(e, int) else e for e in (*spatial, *reduce)]
     kinds = [tirx.IterVar.DataPar] * len(spatial) + [tirx.IterVar.CommReduce] * len(reduce)
     loops = [tirx.Var(f"i{at}", dtype_of(e)) for at, e in enumerate(extents)]
@@ -81,8 +124,14 @@ def make_nest(name: str, spatial: Sequence[Expr], reduce: Sequence[Expr], body: 
     ]
     stmt = body(*[axis.var for axis in axes])
     (store,) = find(stmt, tirx.BufferStore)
-    init = tirx.BufferStore(store.buffer, like(store.value, 0), store.indices) if reduce else None
-    reads = {load.source: load.indices for load in find(stmt, Load) if not load.source.same_as(store.buffer)}
+    init = None
+    if reduce and start:
+        init = tirx.BufferStore(store.buffer, like(store.value, start(*[x.var for x in axes])), store.indices)
+    reads = {
+        load.source: load.indices
+        for load in find([stmt, init], Load)
+        if not load.source.same_as(store.buffer)
+    }
     block = s_tir.SBlock(axes, [], [], name, stmt, init)
     buffers = {buffer: buffer for buffer in (*reads, store.buffer)}
     read_regions, write_regions = s_tir.analysis.get_sblock_read_write_region(block, buffers)
@@ -105,15 +154,25 @@ def _count_blocks(stmt: Stmt) -> int:
     return len(every) - len(inner)
 
 
+def _runs_over(loop: Any, dom: Any) -> bool:
+    if dom is None or (static(loop.min), static(dom.min), loop.step) != (0, 0, None):
+        return False
+    return bool(tvm.sym.Analyzer().can_prove_equal(loop.extent, dom.extent))
+
+
 def _as_stage(position: int, nest: Stmt) -> Stage | None:
     loops, realize = [], nest
     while isinstance(realize, tirx.For) and realize.kind == tirx.ForKind.SERIAL and not realize.annotations:
-        loops.append(realize.loop_var)
+        loops.append(realize)
         realize = realize.body
     if not isinstance(realize, s_tir.SBlockRealize) or not isinstance(realize.predicate, tirx.IntImm):
         return None
-    bound = list(realize.iter_values)
-    if len(bound) != len(loops) or not all(any(v.same_as(b) for b in bound) for v in loops):
+    ranges = {
+        value: axis.dom for value, axis in zip(realize.iter_values, realize.block.iter_vars, strict=True)
+    }
+    if len(realize.iter_values) != len(loops) or not all(
+        _runs_over(x, ranges.get(x.loop_var)) for x in loops
+    ):
         return None
     body, guard = realize.block.body, None
     if isinstance(body, tirx.IfThenElse) and body.else_case is None:

@@ -113,10 +113,10 @@ def is_zero(value: Expr) -> bool:
 
 
 def overshoot(condition: Expr) -> Expr | None:
-    """For a comparison `a < b` or `a <= b`, an int64 expression that is negative just where it holds."""
+    """For a comparison `a < b` or `a <= b`, an expression that is negative just where it holds."""
     if not isinstance(condition, tirx.LT | tirx.LE):
         return None
-    return cast("int64", condition.a) - cast("int64", condition.b) - int(isinstance(condition, tirx.LE))
+    return condition.a - condition.b - int(isinstance(condition, tirx.LE))
 
 
 def only_clips(guard: Expr, buffer: Buffer, indices: Iterable[Expr], analyzer: Any) -> bool:
@@ -125,7 +125,7 @@ def only_clips(guard: Expr, buffer: Buffer, indices: Iterable[Expr], analyzer: A
     return analyzer.can_prove(guard) or (
         excess is not None
         and any(
-            analyzer.can_prove(analyzer.simplify(overshoot(index < extent) - excess) >= 0)
+            analyzer.can_prove(analyzer.simplify(index - extent - excess) >= 0)
             for index, extent in zip(indices, buffer.shape, strict=True)
         )
     )

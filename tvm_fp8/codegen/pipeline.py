@@ -3,11 +3,32 @@
 from typing import Any
 
 import tvm
+from tvm import tirx
 
+from .._ir import Call, find
+from ..tensor_intrin.ops import MMA_ASYNC
 from . import synchronous
 
 
 def pipeline() -> tuple[Any, Any, Any]:
     """TVM's (lowering, host finalization, device finalization) triple."""
-    _, finalize_host, finalize_device = tvm.tirx.get_tir_pipeline("s_tir")
-    return synchronous.lower(), finalize_host, finalize_device
+    _, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
+    return _lower, finalize_host, finalize_device
+
+
+@tvm.transform.module_pass(opt_level=0, name="fp8.Lower")
+def _lower(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
+    """Each function takes one of two routes."""
+    tiled = {name: func for name, func in mod.functions.items() if _is_tiled(func)}
+    if not tiled:
+        return synchronous.lower()(mod)
+    from .tiles.lower import lower
+
+    lowered = lower()(tvm.IRModule(tiled, attrs=mod.attrs))
+    if others := {name: func for name, func in mod.functions.items() if name not in tiled}:
+        lowered.update(synchronous.lower()(tvm.IRModule(others, attrs=mod.attrs)))
+    return lowered
+
+
+def _is_tiled(func: Any) -> bool:
+    return isinstance(func, tirx.PrimFunc) and bool(find(func.body, Call, MMA_ASYNC.matches))

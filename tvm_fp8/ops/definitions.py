@@ -8,6 +8,7 @@ from tvm import te, tirx
 from .._blocks import make_nest, plain_stages, root_block, with_nests
 from .._ir import Expr, cast, ceil_div, substitute, when
 from ..schedule.matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS
+from .gated import quantized_swiglu
 
 Scale = Literal["none", "tensor", "row", "1x128", "128x128"]
 Grouping = Literal["plain", "batched", "contiguous", "masked"]
@@ -51,16 +52,22 @@ def gemm_func(spec: GemmSpec) -> tirx.PrimFunc:
 
     Unless the grouping is "plain", every argument but `rows` and "tensor" scales gains a leading G.
     With "contiguous", a, scale_a and out do not. Rows of `out` that are in no group are left alone.
+
+    With `swiglu`, b holds the H gate rows and then the H up rows, and the results are `out` (M, H) and
+    its "1x128" scales.
     """
     gemm = _Definition(spec)
     result = gemm.epilogue(gemm.product())
-    out = te.compute(result.shape, lambda *at: result[at].astype(spec.out_dtype), "out")
-    func = te.create_prim_func([*gemm.arguments(), out])
+    if spec.swiglu:
+        func = quantized_swiglu(gemm.arguments(), result, spec.out_dtype, SCALE_PITCH)
+    else:
+        out = te.compute(result.shape, lambda *at: result[at].astype(spec.out_dtype), "out")
+        func = te.create_prim_func([*gemm.arguments(), out])
     if gemm.rows is not None:
         func = gemm.store_only_grouped_rows(func)
     attributes = {"global_symbol": "main", ACCUMULATE: spec.accumulate}
     func = func.with_attr(attributes).with_attr(EXPECTED_ROWS, spec.m or spec.expected_rows)
-    return func.with_attr(EXPECTED_BATCH, spec.groups)
+    return func.with_attr(EXPECTED_BATCH, spec.groups) if spec.grouping == "batched" else func
 
 
 def _long(extent: Expr) -> Expr:
@@ -88,18 +95,43 @@ class _Definition:
             te.placeholder((_long(spec.groups + self.contiguous),), "int32", "rows") if grouped else None
         )
         self.sum_dtype = "int32" if "int" in spec.a_dtype else "float32"
+        self.inputs = [self.a, self.b, self.scale_a, self.scale_b, self.bias, self.rows]
+        if spec.swiglu:
+            self._halve()
 
     def arguments(self) -> list[te.Tensor]:
-        return [
-            x for x in (self.a, self.b, self.scale_a, self.scale_b, self.bias, self.rows) if x is not None
-        ]
+        return [x for x in self.inputs if x is not None]
+
+    def _halve(self) -> None:
+        """The gate and the up projection as a batch of two that shares a."""
+        self.lead, self.n = (_long(2),), self.n // 2
+
+        def halves(x: te.Tensor, axis: int, half: Expr) -> te.Tensor:
+            def view(part: Expr, *at: Expr) -> Expr:
+                return x[(*at[:axis], part * half + at[axis], *at[axis + 1 :])]
+
+            shape = (*self.lead, *x.shape[:axis], half, *x.shape[axis + 1 :])
+            return te.compute(shape, lambda *at: view(*at), f"{x.name}_by_part")
+
+        self.b = halves(self.b, 0, self.n)
+        kind = self.spec.scale_b
+        if kind not in ("none", "tensor"):
+            self.scale_b = halves(
+                self.scale_b, int(kind == "1x128"), self.n // (BLOCK if kind == "128x128" else 1)
+            )
+
+    def _of_a(self, at: Any) -> tuple[Expr, ...]:
+        """Indices of a or of its scales, from those that start with the group."""
+        return tuple(at[self.spec.swiglu :])
 
     def product(self) -> te.Tensor:
         a, b, shape = self._by_group(self.a, "a"), self.b, (*self.lead, self.m, self.n)
         if not self._has_block_scales():
             k = te.reduce_axis((_long(0), self.k), "k")
             return te.compute(
-                shape, lambda *at: te.sum(self._term(a[(*at[:-1], k)], b[(*at[:-2], at[-1], k)]), k), "sum"
+                shape,
+                lambda *at: te.sum(self._term(a[self._of_a((*at[:-1], k))], b[(*at[:-2], at[-1], k)]), k),
+                "sum",
             )
 
         a, b = self._by_block(a, "a"), self._by_block(b, "b")
@@ -109,7 +141,7 @@ class _Definition:
         )
         partial = te.compute(
             (*self.lead, self.blocks, self.m, self.n),
-            lambda *at: te.sum(self._term(a[(*at[:-1], k)], b[(*at[:-2], at[-1], k)]), k),
+            lambda *at: te.sum(self._term(a[self._of_a((*at[:-1], k))], b[(*at[:-2], at[-1], k)]), k),
             "partial",
         )
         scale_a = self._block_scale(self.spec.scale_a, self.scale_a, self.contiguous)
@@ -117,7 +149,8 @@ class _Definition:
 
         def scaled(*at: Expr) -> Expr:
             *group, i, j = at
-            first, *rest = [f(group, block, x) for f, x in ((scale_a, i), (scale_b, j)) if f]
+            sides = (scale_a, self._of_a(group), i), (scale_b, group, j)
+            first, *rest = [scale(lead, block, x) for scale, lead, x in sides if scale]
             return te.sum(
                 partial[(*group, block, i, j)].astype("float32") * (first * rest[0] if rest else first), block
             )
@@ -130,10 +163,14 @@ class _Definition:
 
         def value(*at: Expr) -> Expr:
             *group, i, j = at
-            result = total[at]
-            for kind, scale, x in ((spec.scale_a, scale_a, i), (spec.scale_b, self.scale_b, j)):
+            result = total(*at)
+            sides = (
+                (spec.scale_a, scale_a, self._of_a((*group, i))),
+                (spec.scale_b, self.scale_b, (*group, j)),
+            )
+            for kind, scale, place in sides:
                 if kind in ("tensor", "row"):
-                    result = result.astype("float32") * scale[(*group, x) if kind == "row" else (_long(0),)]
+                    result = result.astype("float32") * scale[place if kind == "row" else (_long(0),)]
             if self.bias is not None:
                 exact = result.ty.dtype == "int32" == spec.bias
                 dtype = "int32" if exact else "float32"
@@ -213,7 +250,7 @@ class _Definition:
             column = block * BLOCK + k
             return tirx.if_then_else(column < self.k, x[(*group, row, column)], tirx.const(0, x.dtype))
 
-        return te.compute((*self.lead, self.blocks, x.shape[-2], _long(BLOCK)), view, f"{name}_by_block")
+        return te.compute((*x.shape[:-2], self.blocks, x.shape[-2], _long(BLOCK)), view, f"{name}_by_block")
 
     @staticmethod
     def _first_row(rows: Any, group: Expr) -> Expr:

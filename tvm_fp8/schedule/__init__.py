@@ -1,1 +1,5 @@
 """Recognises a matmul, and schedules it for a target."""
+
+from .tiles import TileConfig
+
+__all__ = ["TileConfig"]

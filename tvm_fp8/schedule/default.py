@@ -6,14 +6,16 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from . import hopper
-from . import cpu
-from . import warp_family
+from . import cpu, hopper, warp_family
 from .family import Family
 from .matmul import Matmul, recognize
 
 # The first that accepts a matmul schedules it.
-FAMILIES: tuple[Family, ...] = (hopper.FAMILY, warp_family.FAMILY, cpu.FAMILY,)
+FAMILIES: tuple[Family, ...] = (
+    hopper.FAMILY,
+    warp_family.FAMILY,
+    cpu.FAMILY,
+)
 
 Chooser = Callable[[Family, Matmul, Target], Any]
 

@@ -1,15 +1,17 @@
 """Recognises a matmul by its structure, and describes it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
 import tvm
 from tvm import tirx
 
-from .._blocks import Stage, plain_stages, root_block
-from .._ir import Buffer, Expr, Load, dtype_of, find, is_zero, only_clips, static, uses, zero_filled
+from .._blocks import Stage, is_private, is_temporary, plain_stages, spans
+from .._ir import Expr, Load, dtype_of, find, is_zero, itemsize, only_clips, static, uses, zero_filled
 from ..errors import Error
+from .sequel import Sequel, recognize_sequel
 
 ACCUMULATE = "fp8.accumulate"  # function attribute: "precise" or "fast"
 EXPECTED_ROWS = "fp8.expected_rows"  # function attribute: the M to plan for, where M is symbolic
@@ -27,6 +29,16 @@ class Operand:
     read_index: int  # in the multiplying block's reads
     # Whether its tiles can be fetched as they lie: K contiguous, and rows a multiple of 16 bytes.
     in_place: bool
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A scale or a bias: an input that varies along at most one side of the output."""
+
+    axis: int | None  # 0 for M, 1 for N
+    itemsize: int
+    each_block: bool  # it scales each block of K
+    coarse: bool  # one value serves many rows
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,7 @@ class Matmul:
     accumulate: str
     rows: int  # M, or the M to plan for
     batches: int  # likewise, the product of `batch`
+    sequel: Sequel  # what only tile kernels can fuse
 
     @property
     def columns(self) -> int:
@@ -68,6 +81,42 @@ class Matmul:
         return self.scale_block is not None or self.accumulate == "precise"
 
     @property
+    def parts(self) -> int:
+        return self.sequel.parts
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the fused output's contiguous axis is not N."""
+        return self._tail_loads[1]
+
+    @cached_property
+    def vectors(self) -> list[Vector]:
+        found = []
+        stages = [(self.total, self.total.store.value, True)] if self.scale_block else []
+        for stage, value, each_block in [*stages, *[(x, self._tail_loads[0], False) for x in self.tail[-1:]]]:
+            own = (self.product if each_block else self.total).output
+            axes = list(find(value, Load, lambda x, own=own: x.source.same_as(own))[0].indices)[-2:]
+            for load in {x.source: x for x in find(value, Load)}.values():
+                along = [at for at, axis in enumerate(axes) if uses(load, axis)]
+                if len(along) < 2 and not load.source.same_as(stage.output):
+                    coarse = not any(index.same_as(axis) for index in load.indices for axis in axes)
+                    found.append(
+                        Vector(along[0] if along else None, itemsize(load.source.dtype), each_block, coarse)
+                    )
+        return found
+
+    @cached_property
+    def _tail_loads(self) -> tuple[Expr, bool]:
+        """The tail's value with its temporaries inlined, and whether it is stored transposed."""
+        if not self.tail:
+            return None, False
+        value = self.tail[-1].store.value
+        for stage in reversed(self.tail[:-1]):
+            value = stage.inline_into(value)
+        load = find(value, Load, lambda x: x.source.same_as(self.total.output))[0]
+        return value, not uses(self.tail[-1].store.indices[-1], load.indices[-1])
+
+    @property
     def grouped(self) -> bool:
         """Whether data decides which rows are stored."""
         return bool(self.tail) and self.tail[-1].guard is not None
@@ -79,16 +128,22 @@ def recognize(func: tirx.PrimFunc) -> Matmul | None:
     return next(filter(None, (_describe(func, stages, stage) for stage in stages)), None)
 
 
+def describe(func: tirx.PrimFunc, product: Stage) -> Matmul | None:
+    """The matmul whose multiplying stage this is."""
+    stages = plain_stages(func)
+    return _describe(func, stages, next(x for x in stages if x.position == product.position))
+
+
 def summand(stage: Stage) -> Expr | None:
     """x, if the stage is `out[...] = sum(x)` over one axis."""
     init, value = stage.block.init, stage.store.value
     if len(stage.reduction_axes) != 1 or stage.guard is not None or not isinstance(value, tirx.Add):
         return None
-    if not (isinstance(init, tirx.BufferStore) and is_zero(init.value)):
+    if not (stage.starts_in_place and is_zero(init.value)):
         return None
     for own, other in ((value.a, value.b), (value.b, value.a)):
-        if isinstance(own, Load) and own.source.same_as(stage.output):
-            return other
+        if isinstance(own, Load) and own.source.same_as(stage.output) and not uses(other, stage.output):
+            return other if _same(own.indices, stage.store.indices) else None
     return None
 
 
@@ -108,6 +163,9 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
     if uses(a, column) or uses(b, row) or not (uses(a, row) and uses(b, column)):
         return None
 
+    if not (product.fills_output and _is_whole(product, a) and _is_whole(product, b)):
+        return None
+
     total = _scaled_sum(func, stages, product) or product
     depth, scale_block = product.extent(k), None
     if total is not product:
@@ -116,10 +174,11 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
     accumulate = str(func.attrs.get(ACCUMULATE, "precise"))
     if accumulate not in ("precise", "fast"):
         raise Error(f'the function attribute {ACCUMULATE} is {accumulate!r}: use "precise" or "fast"')
+    tail = _tail(func, stages, total)
     return Matmul(
         product,
         total,
-        _tail(func, stages, total),
+        tail,
         _operand(func, stages, product, a, row),
         _operand(func, stages, product, b, column),
         product.extent(row),
@@ -130,7 +189,15 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
         accumulate,
         int(func.attrs.get(EXPECTED_ROWS, _or_unknown(product.extent(row)))),
         int(func.attrs.get(EXPECTED_BATCH, prod(static(extent) or 1 for extent in batch))),
+        recognize_sequel(func, stages, product, tail[-1] if tail else total),
     )
+
+
+def _is_whole(product: Stage, load: Any) -> bool:
+    """Padding goes by a buffer's shape and by the block's regions, so both must be the operand's own."""
+    regions = [[span.min for span in x.region] for x in product.block.reads if x.source.same_as(load.source)]
+    extents = {axis: product.extent(axis) for axis in product.axes if uses(load, axis)}
+    return len(regions) == 1 and _same(regions[0], load.indices) and spans(load.source, load.indices, extents)
 
 
 def _scaled_sum(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Stage | None:
@@ -144,7 +211,7 @@ def _scaled_sum(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Sta
     kept = list(total.store.indices)
     wanted = [*kept[:-2], *total.reduction_axes, *kept[-2:]]
     fits = total.is_permutation(wanted) and all(_same(x.indices, wanted) for x in total.loads(product.output))
-    return total if fits else None
+    return total if fits and total.fills_output else None
 
 
 def _tail(func: tirx.PrimFunc, stages: list[Stage], total: Stage) -> tuple[Stage, ...]:
@@ -156,6 +223,8 @@ def _tail(func: tirx.PrimFunc, stages: list[Stage], total: Stage) -> tuple[Stage
         loads = [load for member in members for load in stage.loads(member.output)]
         if stage.position <= total.position or not loads:
             continue
+        if stage.loads(stage.output):  # TVM cannot move an update in place
+            break
         if stage.reduction_axes or not all(stage.is_permutation(load.indices) for load in loads):
             break
         axes = [{v: at for v, at in zip(x.indices, orders[x.source], strict=True)} for x in loads]
@@ -216,20 +285,6 @@ def is_view(func: tirx.PrimFunc, stage: Stage) -> bool:
     """Whether the stage only moves or zero-pads data."""
     moves = stage.is_map and isinstance(zero_filled(stage.store.value)[0], Load)
     return moves and is_temporary(func, stage.output)
-
-
-def is_temporary(func: tirx.PrimFunc, buffer: Buffer) -> bool:
-    return any(buffer.same_as(other) for other in root_block(func).alloc_buffers)
-
-
-def is_private(func: tirx.PrimFunc, buffer: Buffer, users: list[Stage]) -> bool:
-    """Whether the buffer is a temporary that only these stages touch."""
-
-    def accesses(node: Any) -> int:
-        loads = find(node, Load, lambda x: x.source.same_as(buffer))
-        return len(loads) + len(find(node, tirx.BufferStore, lambda x: x.buffer.same_as(buffer)))
-
-    return is_temporary(func, buffer) and accesses(func.body) == sum(accesses(user.nest) for user in users)
 
 
 def _are_axes(indices: Any) -> bool:

@@ -72,7 +72,7 @@ def inline_views(sch: s_tir.Schedule, block: Block) -> None:
 
 def inline_maps(sch: s_tir.Schedule, block: Block) -> None:
     """Inlines the block's elementwise producers."""
-    _inline_producers(sch, block, lambda f, stage: stage.is_map and is_temporary(f, stage.output))
+    _inline_producers(sch, block, lambda f, x: x.is_map and is_temporary(f, x.output))
 
 
 def root(sch: s_tir.Schedule) -> Block:

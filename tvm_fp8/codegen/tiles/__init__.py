@@ -1,1 +1,1 @@
-"""The lowering of asynchronous tile kernels."""
+"""Lowering route 2: asynchronous tile kernels. docs/architecture.md walks through its passes."""

@@ -1,0 +1,77 @@
+"""What a kernel may use of a multiprocessor's registers and shared memory."""
+
+from dataclasses import dataclass
+from math import prod
+
+from ..._ir import Buffer, ceil_div, itemsize
+from ...tensor_intrin.asynchronous import SHARED
+from . import marks
+from .kernel import SWIZZLE_BYTES, SWIZZLE_ROWS, WARP, WARPGROUP_THREADS, Kernel, accesses
+
+REGISTER_FILE = 65536
+MOST_REGISTERS = 255
+RESERVED_SHARED_MEMORY = 1024  # the system takes this for each resident block
+OVERHEAD_REGISTERS = 24  # addresses, cursors and temporaries
+PRODUCER_THREADS = 2 * WARP
+SWIZZLE_ALIGNMENT = SWIZZLE_ROWS * SWIZZLE_BYTES
+_ALIGNMENT = 128
+
+# warpgroups that compute -> registers of (one of their threads, a producer's thread), after setmaxnreg
+REBALANCED = {2: (232, 40), 3: (160, 32)}
+
+
+@dataclass(frozen=True)
+class Launch:
+    threads: int
+    blocks_per_multiprocessor: int
+    rebalanced: tuple[int, int] | None  # if setmaxnreg is needed
+
+
+def thread_registers(warpgroups: int) -> int:
+    """The most that a computing thread can have."""
+    return REBALANCED[warpgroups][0] if warpgroups in REBALANCED else MOST_REGISTERS
+
+
+def launch(kernel: Kernel, shared_memory: int) -> Launch:
+    """Two blocks on a multiprocessor, where they fit, let the next kernel start while this one ends."""
+    threads = kernel.warpgroups * WARPGROUP_THREADS + PRODUCER_THREADS
+    roomy = live_registers(kernel) + 2 * OVERHEAD_REGISTERS
+    allotted = REGISTER_FILE // (ceil_div(2 * threads, WARPGROUP_THREADS) * WARPGROUP_THREADS) // 8 * 8
+    if 2 * shared_memory + RESERVED_SHARED_MEMORY <= kernel.architecture.shared_memory and roomy <= allotted:
+        return Launch(threads, 2, None)
+    if kernel.warpgroups not in REBALANCED:
+        return Launch(threads, 1, None)
+    return Launch((kernel.warpgroups + 1) * WARPGROUP_THREADS, 1, REBALANCED[kernel.warpgroups])
+
+
+def live_registers(kernel: Kernel) -> int:
+    """Those that the K loop holds."""
+    held = {x for loop in kernel.loops(marks.STAGES) for x, _ in accesses(loop) if x.scope() == "local"}
+    return sum(int(buffer.shape[0]) for buffer in held)
+
+
+def spare_registers(kernel: Kernel) -> int:
+    return thread_registers(kernel.warpgroups) - OVERHEAD_REGISTERS - live_registers(kernel)
+
+
+def layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
+    """The offset of each shared buffer in one arena, and its size.
+
+    Swizzled tiles come first: their sizes are multiples of the alignment that they need.
+    """
+    buffers = sorted(
+        (x for x in kernel.buffers if x.scope() == SHARED), key=lambda x: size(x) % SWIZZLE_ALIGNMENT > 0
+    )
+    offsets, top = {}, 0
+    for buffer in buffers:
+        offsets[buffer] = top
+        top += ceil_div(size(buffer), _ALIGNMENT) * _ALIGNMENT
+    return offsets, top
+
+
+def spare_shared_memory(kernel: Kernel) -> int:
+    return kernel.architecture.shared_memory - layout(kernel)[1]
+
+
+def size(buffer: Buffer) -> int:
+    return prod(map(int, buffer.shape)) * itemsize(buffer.dtype)

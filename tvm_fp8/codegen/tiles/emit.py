@@ -1,0 +1,133 @@
+"""The last pass: steps become instructions, roles become branches, and the outer loops become the launch."""
+
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ..._ir import (
+    Buffer,
+    Call,
+    Expr,
+    Stmt,
+    cast,
+    dtype_of,
+    op_name,
+    rewrite,
+    seq,
+    statements,
+    static,
+    substitute,
+    when,
+)
+from . import budget, marks, ops, wgmma
+from .kernel import (
+    ALL_LANES,
+    COMPUTE,
+    FETCH,
+    LOAD,
+    SETUP,
+    WARP,
+    WARPGROUP_THREADS,
+    WARPGROUP_WARPS,
+    Kernel,
+    calls,
+    redirect,
+    role_of,
+    serial,
+)
+from .ptx import Emitter, elected, ptx, u32
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.EmitInstructions")
+def emit_instructions(func: Any, _mod: Any, _context: Any) -> Any:
+    def on_loop(loop: Any) -> Stmt:
+        return _emit(Kernel.parse(loop, func.attrs["target"])) if Kernel.matches(loop) else loop
+
+    return func.with_body(rewrite(func.body, tirx.For, on_loop))
+
+
+def _emit(kernel: Kernel) -> Stmt:
+    *views, grid = statements(kernel.body)
+    arena = kernel.buffers[0]
+    launch = budget.launch(kernel, int(arena.shape[0]))
+    block, thread, warp = (tirx.Var(name, "int32") for name in ("block", "thread_in_block", "warp"))
+    emitter = Emitter(kernel, warp % WARPGROUP_WARPS)
+    roles = {role_of(stmt): _instructions(stmt.body, emitter) for stmt in statements(grid.body)}
+
+    # The producers' warps follow those that compute.
+    loader, sync = (
+        kernel.warpgroups * WARPGROUP_WARPS,
+        _cluster_sync() if kernel.cluster > 1 else [T.cuda.cta_sync()],
+    )
+    setup = [
+        *(ptx("prefetch.tensormap", address) for address in emitter.maps.addresses()),
+        roles[SETUP],
+        ptx("fence.mbarrier_init.release.cluster"),
+        ptx("fence.proxy.async.shared::cta"),
+    ]
+    fetch = when(warp == loader + 1, roles[FETCH], ptx("cp.async.wait_all")) if FETCH in roles else None
+    producers = tirx.IfThenElse(warp == loader, when(elected(), roles[LOAD]), fetch)
+    consumers = roles[COMPUTE]
+    if launch.rebalanced:
+        consumers = seq(ptx("setmaxnreg.inc.sync.aligned.u32", launch.rebalanced[0]), consumers)
+        producers = seq(ptx("setmaxnreg.dec.sync.aligned.u32", launch.rebalanced[1]), producers)
+    multicast = any(int(call.args[1]) > 1 for call in calls(grid, ops.RELEASE))
+    body = seq(
+        *map(tirx.AllocBuffer, (*kernel.buffers, emitter.remote)),
+        *views,
+        tirx.Bind(emitter.base, T.cuda.cvta_generic_to_shared(ops.address(arena, 0))),
+        # Through a shuffle, ptxas knows that it is uniform, and keeps descriptors in uniform registers.
+        tirx.Bind(warp, getattr(T.cuda, "__shfl_sync")(u32(ALL_LANES), thread // WARP, 0, WARP)),
+        tirx.Bind(kernel.warpgroup, warp >> 2),
+        tirx.Bind(kernel.thread, thread % WARPGROUP_THREADS),
+        tirx.Bind(grid.loop_var, block // kernel.cluster),
+        when(warp == loader, when(elected(), *setup)),
+        *sync,
+        tirx.IfThenElse(warp >= loader, producers, consumers),
+        *(sync if multicast else ()),  # no block may end while its neighbours still arrive at its barriers
+    )
+    body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", launch.blocks_per_multiprocessor, body)
+    for var, tag, extent in (
+        (thread, "threadIdx.x", launch.threads),
+        (block, "blockIdx.x", grid.extent * kernel.cluster),
+        (kernel.rank, "clusterCtaIdx.x", kernel.cluster),
+    ):
+        axis = tirx.IterVar(tvm.ir.Range(0, extent), var, tirx.IterVar.ThreadIndex, tag)
+        body = tirx.AttrStmt(axis, "thread_extent", extent, body)
+    return when(None if static(grid.extent) else grid.extent > 0, emitter.maps.encode(), body)
+
+
+def _instructions(body: Stmt, emitter: Emitter) -> Stmt:
+    rules = {op.full_name: rule for op, rule in (emitter.rules() | wgmma.rules(emitter)).items()}
+
+    def on_step(step: Any) -> Stmt:
+        rule = rules.get(op_name(step))
+        return seq(rule(*step.value.args)) if rule else step
+
+    def on_loop(loop: Any) -> Stmt:
+        if not marks.has(loop, marks.STAGES):
+            return loop
+        k = tirx.Var(loop.loop_var.name, "int32")
+        body = substitute(loop.body, {loop.loop_var: k})
+        return serial(k, loop.extent, body, {"pragma_unroll": marks.value(loop, marks.UNROLL)})
+
+    def widened(buffer: Buffer, indices: list[Expr]) -> Any:
+        """A tensor may have more than 2^31 elements, whatever the type of its extents."""
+        return buffer, [cast("int64" if buffer.scope() == "global" else "int32", index) for index in indices]
+
+    body = rewrite(body, Call, _branch_free_sigmoid)
+    return redirect(rewrite(rewrite(body, tirx.Evaluate, on_step), tirx.For, on_loop), widened)
+
+
+def _branch_free_sigmoid(call: Any) -> Expr:
+    """Within 1e-6 of the exact one, which is far inside the sum's own error, at a fifth of the instructions."""
+    if not op_name(call).endswith(".sigmoid") or dtype_of(call) != "float32":
+        return call
+    denominator = 1 + tirx.call_pure_extern("float32", "__expf", -call.args[0])
+    return tirx.call_pure_extern("float32", "__fdividef", cast("float32", 1), denominator)
+
+
+def _cluster_sync() -> list[Expr]:
+    return [ptx("barrier.cluster.arrive.relaxed"), ptx("barrier.cluster.wait")]

@@ -1,0 +1,76 @@
+"""Overlaps the epilogue's stores with the next tile's main loop.
+
+All blocks finish their tiles together, so their stores queue up. Panels go through as many slots of shared
+memory as are spare. Those that find no slot wait in registers, and leave during the next tile's K loop.
+"""
+
+from typing import Any
+
+from tvm import tirx
+
+from ..._ir import Stmt, cast, find, rewrite, seq, statements, static, substitute, uses, when
+from . import budget, marks, ops
+from .kernel import SWIZZLE_BYTES, WARPGROUP_WARPS, Kernel, calls, registers, rewrite_loops, shared, with_body
+
+WARP_ROWS = 16
+_MOST_K_TILES_APART = 3
+
+
+def overlap_epilogue(kernel: Kernel) -> Kernel:
+    stores = calls(kernel.body, ops.STORE_PANEL)
+    if not stores:
+        return kernel
+    warps = kernel.warpgroups * WARPGROUP_WARPS
+    slots = max(
+        1, min(len(stores), budget.spare_shared_memory(kernel) // (warps * WARP_ROWS * SWIZZLE_BYTES))
+    )
+    staging = shared("panels", [slots, warps, WARP_ROWS, SWIZZLE_BYTES], "uint8")
+
+    def assigned(at: int) -> Stmt:
+        # The slot's last user is `slots` stores back, or belongs to the previous tile.
+        previous = at - slots if at >= slots else max(range(at, len(stores), slots)) - len(stores)
+        slot = ops.address(staging, at % slots, kernel.warpgroup * WARPGROUP_WARPS + kernel.warp, 0, 0)
+        return seq(ops.STORE_PANEL(*stores[at].args[:-2], slot, at - previous - 1))
+
+    held = stores[slots:] if _can_hold(kernel, stores[slots:]) else []
+    position = {store: at for at, store in enumerate(stores)}
+    tiles = kernel.loops(marks.TILE)
+    variables = [x.loop_var for x in tiles] + [bind.var for bind in find(kernel.body, tirx.Bind)]
+    saved = {x: registers("last_" + x.name, 1, "int32") for x in variables if uses(held, x)}
+    waiting = registers("waiting", 1, "int32")
+    late = [substitute(assigned(position[x]), {var: cell[0] for var, cell in saved.items()}) for x in held]
+
+    def on_store(stmt: Any) -> Stmt:
+        if stmt.value not in position:
+            return stmt
+        if not held or position[stmt.value] < slots:
+            return assigned(position[stmt.value])
+        if position[stmt.value] < len(stores) - 1:
+            return seq()
+        return seq(
+            *[tirx.BufferStore(cell, cast("int32", var), [0]) for var, cell in saved.items()],
+            tirx.BufferStore(waiting, 1, [0]),
+        )
+
+    def on_k_loop(loop: Any) -> Stmt:
+        steps = statements(loop.body)
+        at = next(at for at, step in enumerate(steps) if ops.MMA_COMMIT.matches(step)) + 1
+        apart = min(_MOST_K_TILES_APART, int(loop.extent) // (len(late) + 1))
+        turns = [when(loop.loop_var == apart * (n + 1), store) for n, store in enumerate(late)]
+        due = tirx.all(waiting[0] == 1, loop.loop_var <= apart * len(late))
+        return with_body(loop, seq(*steps[:at], when(due, *turns), *steps[at:]))
+
+    body = rewrite(kernel.body, tirx.Evaluate, on_store)
+    if held:
+        body = rewrite_loops(body, marks.STAGES, on_k_loop)
+        body = seq(tirx.BufferStore(waiting, 0, [0]), body, when(waiting[0] == 1, *late))
+    return kernel.changed(seq(body, ops.DRAIN_STORES()), [staging, waiting, *saved.values()])
+
+
+def _can_hold(kernel: Kernel, stores: list[Any]) -> bool:
+    (k_loop,) = kernel.loops(marks.STAGES)
+    words = sum(int(ops.target_of(store.args[0]).source.shape[0]) for store in stores)
+    persistent = not calls(kernel.body, ops.SEND)
+    return (
+        persistent and (static(k_loop.extent) or 0) > len(stores) and words <= budget.spare_registers(kernel)
+    )

@@ -1,0 +1,83 @@
+"""Split-K: the blocks of a cluster send each other slices of their partial sums.
+
+A local buffer that is written at `[rank]` and read at other ranks is exchanged. Block `t` finishes slice
+`t` of the tile's columns, and reads every block's part of it from its own shared memory, in rank order.
+"""
+
+from math import prod
+from typing import Any
+
+from tvm import tirx
+
+from ..._ir import Buffer, Expr, Load, Stmt, find, itemsize, rewrite, seq, statements, static, when
+from . import marks, ops
+from .kernel import GROUP_VALUES, SETUP, WARPGROUP_THREADS, Kernel, in_role, shared, unrolled, with_body
+
+
+class Exchange:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.rank_axis = {
+            store.buffer: at
+            for store in find(kernel.body, tirx.BufferStore, lambda s: s.buffer.scope() == "local")
+            for at, index in enumerate(store.indices)
+            if _is(index, kernel.rank)
+        }
+        self.inboxes: dict[Buffer, Buffer] = {}  # by the registers that fill them
+        self.barrier = shared("received", [1], "uint64")
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [*self.inboxes.values(), self.barrier]
+
+    def is_remote(self, load: Any) -> bool:
+        return load.source in self.rank_axis and static(load.indices[self.rank_axis[load.source]]) is not None
+
+    def own_indices(self, load: Any) -> list[Expr]:
+        return [
+            self.kernel.rank if at == self.rank_axis[load.source] else x for at, x in enumerate(load.indices)
+        ]
+
+    def read(self, load: Any, own: Buffer, values: int, v: Expr) -> Expr:
+        k = self.kernel
+        shape = [k.cluster, k.warpgroups, values // GROUP_VALUES, WARPGROUP_THREADS, GROUP_VALUES]
+        inbox = self.inboxes.setdefault(own, shared(own.name + "_inbox", shape, own.dtype))
+        sender = static(load.indices[self.rank_axis[load.source]])
+        return inbox[sender, k.warpgroup, v // GROUP_VALUES, k.thread, v % GROUP_VALUES]
+
+    def connect(self, body: Stmt) -> Stmt:
+        """Puts the sending and the waiting before the first read."""
+        if not self.inboxes:
+            return body
+        *_, tile = self.kernel.changed(body).loops(marks.TILE)
+        steps = statements(tile.body)
+        first = next(
+            at for at, s in enumerate(steps) if find(s, Load, lambda x: x.source in self.inboxes.values())
+        )
+        steps.insert(first, self._send_and_wait())
+        init = in_role(SETUP, ops.BARRIER_INIT(ops.address(self.barrier, 0), 1))
+        inner = tile.loop_var
+        return seq(
+            init,
+            rewrite(body, tirx.For, lambda x: with_body(x, seq(*steps)) if x.loop_var.same_as(inner) else x),
+        )
+
+    def _send_and_wait(self) -> Stmt:
+        k, barrier = self.kernel, ops.address(self.barrier, 0)
+        sends, expected, owners = [], 0, 0
+        for own, inbox in self.inboxes.items():
+            groups = int(inbox.shape[2])
+            owners = int(own.shape[0]) // (groups * GROUP_VALUES)
+            expected += prod(map(int, inbox.shape)) * itemsize(inbox.dtype)
+
+            def send(at: Expr, own: Buffer = own, inbox: Buffer = inbox, groups: int = groups) -> Expr:
+                slot = ops.address(inbox, k.rank, k.warpgroup, at % groups, k.thread, 0)
+                return ops.SEND(slot, at // groups, barrier, ops.address(own, at * GROUP_VALUES))
+
+            sends.append(unrolled("group", owners * groups, send))
+        announce = when(tirx.all(k.warpgroup == 0, k.thread == 0), ops.EXPECT(barrier, expected))
+        return seq(*sends, when(k.rank < owners, announce, ops.WAIT(barrier, 0)))
+
+
+def _is(index: Expr, var: Any) -> bool:
+    return bool((index.value if isinstance(index, tirx.Cast) else index).same_as(var))

@@ -1,0 +1,237 @@
+"""Distributes fragments: each local buffer becomes registers, and each fragment nest a loop over them."""
+
+from dataclasses import dataclass
+from math import gcd
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ..._ir import (
+    Buffer,
+    Expr,
+    Load,
+    Stmt,
+    all_of,
+    ceil_div,
+    find,
+    like,
+    rewrite,
+    seq,
+    static,
+    substitute,
+    uses,
+    when,
+)
+from ...tensor_intrin.asynchronous import SHARED
+from ...tensor_intrin.ops import MMA_ASYNC
+from ...tensor_intrin.table import INSTRUCTIONS
+from ...tensor_intrin.wgmma import accumulator_layout
+from . import marks, ops, panels
+from .exchange import Exchange
+from .kernel import (
+    ALL_LANES,
+    COLUMN_GROUP,
+    GROUP_VALUES,
+    WARP,
+    Kernel,
+    Nest,
+    registers,
+    rewrite_calls,
+    rewrite_loops,
+    unrolled,
+    with_body,
+)
+
+_PAIR = 2  # neighbouring columns that one thread holds, in each of as many rows
+_ROW_LANES = 4  # neighbouring lanes that share a row
+_MOST_EARLY_LOADS = 16
+
+
+def distribute_fragments(kernel: Kernel) -> Kernel:
+    return _Distributor(kernel).run()
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A nest over one fragment, and where a thread's values lie in it."""
+
+    nest: Nest
+    thread: Expr
+
+    @property
+    def has_columns(self) -> bool:
+        """Else it is a vector: a thread holds one value for each of its rows."""
+        return len(self.nest.loops) > 1
+
+    @property
+    def width(self) -> int:
+        return self.nest.extents[1] if self.has_columns else COLUMN_GROUP
+
+    @property
+    def values(self) -> int:
+        return accumulator_layout(self.width).values if self.has_columns else _PAIR
+
+    def at(self, node: Any, value: Expr) -> Any:
+        place = accumulator_layout(self.width).coordinate(
+            self.thread, value if self.has_columns else value * _PAIR
+        )
+        return substitute(node, dict(zip(self.nest.variables, place, strict=False)))
+
+    def register(self, indices: Any, value: Expr) -> Expr:
+        """Where this thread keeps that value of a local buffer, which may be a vector."""
+        return value // _PAIR % _PAIR if self.reduces(indices) else value
+
+    def reduces(self, indices: Any) -> bool:
+        return self.has_columns and not uses(list(indices), self.nest.variables[1])
+
+
+class _Distributor:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.analyzer = kernel, kernel.analyzer()
+        self.pieces: dict[tuple[Any, ...], Buffer] = {}
+        self.added: list[Buffer] = []
+        self.early: list[Stmt] | None = None  # inside the K loop: loads to start before its MMAs
+        self.exchange = Exchange(kernel)
+        self.origin = dict.fromkeys(
+            (kernel.rank, kernel.warpgroup, *(x.loop_var for x in find(kernel.body, tirx.For))), 0
+        )
+
+    def run(self) -> Kernel:
+        body = rewrite_calls(self.kernel.body, MMA_ASYNC, self.mma)
+        body = rewrite_loops(body, marks.STAGES, self.k_loop)
+        body = rewrite_loops(body, marks.FRAGMENT, self.nest)
+        body = self.exchange.connect(body)
+        return self.kernel.changed(body, [*self.added, *self.exchange.buffers])
+
+    def allocate(self, name: str, count: int, dtype: Any) -> Buffer:
+        self.added.append(registers(name, count, str(dtype)))
+        return self.added[-1]
+
+    def piece(self, buffer: Buffer, indices: Any, count: int) -> Buffer:
+        """The registers of the fragment of a local buffer that holds these indices."""
+        key = (buffer, *[int(self.analyzer.simplify(substitute(x, self.origin))) for x in indices])
+        if key not in self.pieces:
+            self.pieces[key] = self.allocate(buffer.name.removesuffix("_local"), count, buffer.dtype)
+        return self.pieces[key]
+
+    def mma(self, name: Any, d: Any, a: Any, b: Any, swapped: Any) -> Expr:
+        place, layout = ops.target_of(d), INSTRUCTIONS[name.value].d.layout
+        assert layout is not None
+        piece = self.piece(place.source, place.indices, layout.values)
+        return ops.MMA(name, ops.address(piece, 0), *((b, a) if int(swapped) else (a, b)), True)
+
+    def k_loop(self, loop: Any) -> Stmt:
+        self.early = []
+        body = rewrite_loops(loop.body, marks.FRAGMENT, self.nest)
+        early, self.early = self.early, None
+        return with_body(loop, seq(*early, body))
+
+    def nest(self, loop: Any) -> Stmt:
+        nest = Nest.parse(loop, marks.FRAGMENT)
+        assert nest is not None
+        fragment = Fragment(nest, self.kernel.thread)
+        before: list[Stmt] = []
+        if nest.buffer.scope() == "local":
+            piece, value = (
+                self.piece(nest.buffer, nest.indices, fragment.values),
+                self.reader(fragment, before, True),
+            )
+            update = unrolled(
+                "v",
+                fragment.values,
+                lambda v: tirx.BufferStore(piece, value(v), [fragment.register(nest.indices, v)]),
+            )
+            return seq(
+                *before,
+                update,
+                *_across_lanes(piece, type(nest.value)) if fragment.reduces(nest.indices) else (),
+            )
+        if fragment.has_columns and (plan := panels.plan(nest, self.analyzer)):
+            value = self.reader(fragment, before, True)
+            return seq(*before, *plan.stores(value, self.allocate))
+        value = self.reader(fragment, before, False)
+        once = None if fragment.has_columns else self.kernel.thread % _ROW_LANES == 0
+        store = when(
+            all_of((*nest.guards, once)), tirx.BufferStore(nest.buffer, nest.value, list(nest.indices))
+        )
+
+        def put(v: Expr) -> Stmt:
+            return rewrite(
+                fragment.at(store, v),
+                tirx.BufferStore,
+                lambda s: tirx.BufferStore(s.buffer, value(v), s.indices),
+            )
+
+        return seq(*before, unrolled("v", fragment.values, put))
+
+    def reader(self, fragment: Fragment, before: list[Stmt], clamp: bool) -> Any:
+        """value index -> the nest's value there. With `clamp`, it is also safe to evaluate outside the output."""
+        v = tirx.Var("v", "int32")
+
+        def on_load(load: Any) -> Expr:
+            buffer = load.source
+            if buffer.scope() == "local":
+                if not self.exchange.is_remote(load):
+                    return self.piece(buffer, load.indices, fragment.values)[
+                        fragment.register(load.indices, v)
+                    ]
+                own = self.piece(buffer, self.exchange.own_indices(load), 0)
+                return self.exchange.read(load, own, fragment.values, v)
+            if buffer.scope() == SHARED:
+                return self.load_early(fragment, load, before, v) if fragment.has_columns else load
+            if not clamp:
+                return load
+            return buffer[tuple(self.clamped(x, n) for x, n in zip(load.indices, buffer.shape, strict=True))]
+
+        template = rewrite(fragment.nest.value, Load, on_load)
+        return lambda value: fragment.at(substitute(template, {v: value}), value)
+
+    def clamped(self, index: Expr, extent: Expr) -> Expr:
+        if not self.analyzer.can_prove(index < extent):
+            index = tirx.min(index, like(index, extent - 1))
+        return index if self.analyzer.can_prove(index >= 0) else tirx.max(index, like(index, 0))
+
+    def load_early(self, fragment: Fragment, load: Any, before: list[Stmt], v: Expr) -> Expr:
+        """A scale that many values share is read once. In the K loop, that hides behind the MMAs."""
+        row, column = fragment.nest.variables
+        run = self.constant_run(load, column, fragment.width)
+        rows, runs = _PAIR if uses(load, row) else 1, ceil_div(fragment.width, run)
+        if run % COLUMN_GROUP or rows * runs > _MOST_EARLY_LOADS:
+            return load
+        held = self.allocate(load.source.name + "_held", rows * runs, load.source.dtype)
+
+        def fetch(at: Expr) -> Stmt:
+            value = fragment.at(substitute(load, {column: at // rows * run}), at % rows * _PAIR)
+            return tirx.BufferStore(held, value, [at])
+
+        (before if self.early is None else self.early).append(unrolled("s", rows * runs, fetch))
+        return held[v // GROUP_VALUES * COLUMN_GROUP // run * rows + v // _PAIR % rows]
+
+    def constant_run(self, load: Any, column: Any, width: int) -> int:
+        """Over how many columns the load stays the same: (192 * tile + column) // 128 does over 64."""
+        run = width if not uses(load, column) else 0
+
+        def on_division(division: Any) -> Expr:
+            nonlocal run
+            start, divisor = self.analyzer.simplify(division.a - column), static(division.b)
+            if uses(start, column) or not divisor:
+                return division
+            known = self.analyzer.modular_set(start)
+            run = gcd(run, divisor, known.coeff, known.base)
+            return start
+
+        return 1 if uses(rewrite(list(load.indices), tirx.FloorDiv, on_division), column) else run
+
+
+def _across_lanes(piece: Buffer, combine: Any) -> list[Stmt]:
+    """Completes a maximum or a minimum over columns: every lane of a row ends with the row's."""
+
+    def step(distance: int) -> Stmt:
+        def one(v: Expr) -> Stmt:
+            other = getattr(T.cuda, "__shfl_xor_sync")(T.uint32(ALL_LANES), piece[v], distance, WARP)
+            return tirx.BufferStore(piece, combine(piece[v], other), [v])
+
+        return unrolled("v", _PAIR, one)
+
+    return [step(1), step(2)]

@@ -1,0 +1,29 @@
+"""The loop annotations by which a schedule describes a tile kernel. docs/scheduling.md has the rules."""
+
+from typing import Any
+
+from tvm import tirx
+
+TILE = "fp8.tile"  # its iterations are independent output tiles
+BAND = "fp8.band"  # on the last tile loop but one: walk the tiles in bands of this many of its iterations
+CLUSTER = "fp8.cluster"  # its iterations are the blocks of a cluster
+STAGES = "fp8.stages"  # the loop over K tiles, pipelined through this many stages of shared memory
+UNROLL = "fp8.unroll"  # on that loop: how far to unroll it
+WARPGROUP = "fp8.warpgroup"  # its iterations are the warpgroups that compute
+FRAGMENT = "fp8.fragment"  # on the row loop and the column loop of one accumulator fragment
+COPY = "fp8.copy"  # on each loop of a copy from global to shared memory
+
+ALL = (TILE, BAND, CLUSTER, STAGES, UNROLL, WARPGROUP, FRAGMENT, COPY)
+
+# Marks that the passes leave for each other.
+THREAD = "fp8.thread"  # its iterations are the threads of a warpgroup
+GRID = "fp8.grid"  # its iterations are the clusters of the grid
+ROLE = "fp8.role"  # a statement attribute: which warps run it
+
+
+def has(stmt: Any, mark: str) -> bool:
+    return isinstance(stmt, tirx.For) and mark in stmt.annotations
+
+
+def value(loop: Any, mark: str, default: int = 1) -> int:
+    return int(loop.annotations.get(mark, default))

@@ -1,0 +1,107 @@
+"""Makes the kernel persistent: a grid that fills the GPU once, whose clusters take the tiles in turn.
+
+Its launch also overlaps the end of the previous kernel: each role waits for that only when it must.
+"""
+
+from functools import reduce
+from operator import mul
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ..._ir import Buffer, Expr, Stmt, cast, find, like, seq, statements, static, uses
+from . import marks, ops
+from .kernel import LOAD, SETUP, Kernel, calls, in_role, registers, rewrite_loops, role_of, serial
+
+_PREFETCHED_K_TILES = 8
+
+
+def make_persistent(kernel: Kernel) -> Kernel:
+    walk = _Walk(kernel)
+    roles = []
+    for stmt in statements(kernel.body):
+        role = role_of(stmt)
+        start = [] if role == SETUP else [ops.WAIT_FOR_GRID()]
+        if role == LOAD:
+            start = [*walk.prefetch(stmt), *start, ops.START_NEXT_GRID()]
+        roles.append(in_role(role, *start, rewrite_loops(stmt.body, marks.TILE, walk.loop)))
+    return kernel.changed(serial(walk.cluster, walk.clusters, seq(*roles), {marks.GRID: 1}), walk.cells)
+
+
+class _Walk:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.cluster = tirx.Var("cluster", "int32")
+        self.cells: list[Buffer] = []
+        self.tiles = list({x.loop_var: x for x in kernel.loops(marks.TILE)}.values())
+        self.bounds = [bind.var for bind in find(kernel.body, tirx.Bind)]
+        self.one_each = bool(calls(kernel.body, ops.SEND))  # the exchange is not pipelined
+        # Where data limits a loop, its extent is min(that limit, the most tiles).
+        most = _count([x.extent.b if uses(x.extent, *self.bounds) else x.extent for x in self.tiles])
+        resident = max(1, kernel.multiprocessors // kernel.cluster)
+        self.clusters = tvm.sym.Analyzer().simplify(most if self.one_each else tirx.min(most, resident))
+
+    def loop(self, outer: Any) -> Stmt:
+        """Tiles are numbered across groups. Where data sizes the groups, each is counted as it is reached."""
+        loops = [outer]
+        while marks.has(inner := statements(loops[-1].body)[-1], marks.TILE):
+            loops.append(inner)
+        *binds, _ = statements(outer.body) if loops[1:] else [None]
+        flat = loops[1:] if binds else loops
+        count, tile = _count([x.extent for x in flat]), self.cell("tile")
+        step = tirx.BufferStore(tile, tile[0] + self.clusters, [0])
+        body = tirx.While(tile[0] < count, seq(*self.place(flat, tile[0]), loops[-1].body, step))
+        if binds:
+            body = serial(
+                outer.loop_var, outer.extent, seq(*binds, body, tirx.BufferStore(tile, tile[0] - count, [0]))
+            )
+        return seq(tirx.BufferStore(tile, self.cluster, [0]), body)
+
+    def place(self, loops: list[Any], tile: Expr) -> list[Stmt]:
+        """Binds the loops' variables. The last two are walked in bands, of which the last may be lower."""
+        extents = [cast("uint32", x.extent) for x in loops]
+        tile, places = cast("uint32", tile), []
+        for at in range(len(loops) - 2):
+            inside = reduce(mul, extents[at + 1 :])
+            places.append(tirx.truncdiv(tile, inside))
+            tile = tirx.truncmod(tile, inside)
+        if len(loops) == 1:
+            places.append(tile)
+        else:
+            rows, columns = extents[-2:]
+            band = cast("uint32", marks.value(loops[-2], marks.BAND))
+            top, within = tirx.truncdiv(tile, band * columns) * band, tirx.truncmod(tile, band * columns)
+            even = (static(loops[-2].extent) or 1) % int(band) == 0
+            height = band if even else tirx.min(band, rows - top)
+            places += [top + tirx.truncmod(within, height), tirx.truncdiv(within, height)]
+        binds = []
+        for loop, place in zip(loops, places, strict=True):
+            cell = self.cell(
+                loop.loop_var.name
+            )  # else TVM's simplifier copies the divisions into every index
+            binds += [
+                tirx.BufferStore(cell, cast("int32", place), [0]),
+                tirx.Bind(loop.loop_var, like(loop.loop_var, cell[0])),
+            ]
+        return binds
+
+    def prefetch(self, role: Stmt) -> list[Stmt]:
+        """The first K tiles may start towards L2 early: L2 is coherent, so that reads nothing stale."""
+        if self.bounds:
+            return []
+        (k_loop,) = find(role, tirx.For, lambda x: marks.STAGES in x.annotations)
+        loads = [ops.PREFETCH_TILE(*call.args) for call in calls(k_loop, ops.LOAD_TILE)]
+        depth = tirx.min(k_loop.extent, like(k_loop.extent, _PREFETCHED_K_TILES))
+        return [
+            *self.place(self.tiles, self.cluster),
+            serial(k_loop.loop_var, depth, seq(*loads), {"disable_unroll": True}),
+        ]
+
+    def cell(self, name: str) -> Buffer:
+        self.cells.append(registers(name, 1, "int32"))
+        return self.cells[-1]
+
+
+def _count(extents: list[Expr]) -> Expr:
+    return reduce(mul, (cast("int32", extent) for extent in extents))

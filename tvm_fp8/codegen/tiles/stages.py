@@ -1,0 +1,161 @@
+"""Pipelines the copies of a loop through a ring of stages in shared memory.
+
+Each stage has a `full` barrier, which the copies complete, and an `empty` one, at which its readers arrive.
+Every role walks the ring with a cursor of its own.
+"""
+
+from math import prod
+from typing import Any
+
+from tvm import tirx
+
+from ..._ir import Buffer, Expr, Stmt, ceil_div, find, itemsize, rewrite, seq, statements, when
+from . import marks, ops
+from .copies import TMA_DESTINATION_ALIGNMENT
+from .kernel import (
+    COMPUTE,
+    FETCH,
+    LOAD,
+    SETUP,
+    WARP,
+    WARPGROUP_WARPS,
+    Kernel,
+    accesses,
+    calls,
+    in_role,
+    redirect,
+    registers,
+    rewrite_calls,
+    role_of,
+    shared,
+    unrolled,
+    with_body,
+)
+
+TILE_STAGES = 2  # of what is fetched once a tile
+_STAGE, _PARITY, _PREVIOUS = range(3)  # the cursor
+
+
+def pipeline_stages(kernel: Kernel) -> Kernel:
+    (k_loop,), (*_, tile_loop) = kernel.loops(marks.STAGES), kernel.loops(marks.TILE)
+    kernel = _pipeline(kernel, k_loop.loop_var, "k", marks.value(k_loop, marks.STAGES))
+    return _pipeline(kernel, tile_loop.loop_var, "tile", TILE_STAGES)
+
+
+class _Ring:
+    def __init__(self, name: str, stages: int, blocks: int) -> None:
+        self.stages, self.blocks = stages, blocks
+        self.full, self.empty = (shared(f"{name}_{kind}", [stages], "uint64") for kind in ("full", "empty"))
+        self.cursor = registers(f"{name}_cursor", 3, "int32")
+
+    @property
+    def filled(self) -> Expr:
+        return ops.address(self.full, self.cursor[_STAGE])
+
+    def wait_empty(self) -> Expr:
+        return ops.WAIT(ops.address(self.empty, self.cursor[_STAGE]), self.cursor[_PARITY] ^ 1)
+
+    def wait_full(self) -> Expr:
+        return ops.WAIT(self.filled, self.cursor[_PARITY])
+
+    def release(self, which: int) -> Expr:
+        return ops.RELEASE(ops.address(self.empty, self.cursor[which]), self.blocks)
+
+    def advance(self) -> Stmt:
+        stage, parity = self.cursor[_STAGE], self.cursor[_PARITY]
+        wraps = self.cursor[_PREVIOUS] == self.stages - 1
+        return seq(
+            tirx.BufferStore(self.cursor, stage, [_PREVIOUS]),
+            tirx.BufferStore(self.cursor, tirx.Select(wraps, 0, stage + 1), [_STAGE]),
+            tirx.BufferStore(self.cursor, tirx.Select(wraps, parity ^ 1, parity), [_PARITY]),
+        )
+
+    def start(self) -> Stmt:
+        return seq(*[tirx.BufferStore(self.cursor, 0, [at]) for at in range(3)])
+
+    def init(self, producers: int, consumers: int) -> Stmt:
+        def one(stage: Expr) -> Stmt:
+            counts = (self.full, producers), (self.empty, consumers)
+            return seq(*[ops.BARRIER_INIT(ops.address(barrier, stage), n) for barrier, n in counts])
+
+        return in_role(SETUP, unrolled("stage", self.stages, one))
+
+
+def _pipeline(kernel: Kernel, var: Any, name: str, stages: int) -> Kernel:
+    (loop,) = find(kernel.body, tirx.For, lambda x: x.loop_var.same_as(var))
+    steps = statements(loop.body)
+    loads, fetches = (seq(*[s.body for s in steps if role_of(s) == role]) for role in (LOAD, FETCH))
+    tiles, words = calls(loads, ops.LOAD_TILE), calls(fetches, ops.COPY_WORD)
+    stores = find(fetches, tirx.BufferStore)
+    filled = [ops.target_of(call.args[0]).source for call in tiles + words] + [s.buffer for s in stores]
+    if not filled:
+        return kernel
+    ring = _Ring(name, stages, max((int(call.args[4]) for call in tiles), default=1))
+
+    producers, arrivals = [], 0
+    if tiles:
+        expected = sum(
+            int(x.args[2]) * int(x.args[3]) * itemsize(ops.target_of(x.args[0]).source.dtype) for x in tiles
+        )
+        loads = rewrite_calls(loads, ops.LOAD_TILE, lambda *args: ops.LOAD_TILE(*args[:-1], ring.filled))
+        producers.append(
+            in_role(LOAD, ring.wait_empty(), ops.EXPECT(ring.filled, expected), loads, ring.advance())
+        )
+        arrivals += 1
+    if signals := [
+        op(ring.filled) for op, used in ((ops.ARRIVE, stores), (ops.ARRIVE_COPIED, words)) if used
+    ]:
+        producers.append(in_role(FETCH, ring.wait_empty(), fetches, *signals, ring.advance()))
+        arrivals += WARP * len(signals)
+    readers, after = _read(ring, loop, [s for s in steps if role_of(s) == COMPUTE], set(filled))
+
+    def on_loop(x: Any) -> Stmt:
+        parts = statements(x.body)
+        at = next((at for at, part in enumerate(parts) if part.same_as(loop)), None)
+        if at is None:
+            return x
+        # A tile that stays in flight is released after the wait that follows the loop.
+        parts[at : at + 1 + len(after)] = [pipelined, *parts[at + 1 : at + 1 + len(after)], *after]
+        return with_body(x, seq(*parts))
+
+    pipelined = with_body(loop, seq(*producers, *readers, ring.advance()))
+    staged = {buffer: _staged(buffer, stages) for buffer in filled}
+    body = redirect(
+        rewrite(kernel.body, tirx.For, on_loop),
+        lambda buffer, indices: (
+            (staged[buffer], [ring.cursor[_STAGE], *indices]) if buffer in staged else None
+        ),
+    )
+    init = ring.init(arrivals, kernel.warpgroups * WARPGROUP_WARPS * ring.blocks)
+    starts = [ring.start(), *[in_role(role_of(x), ring.start()) for x in producers]]
+    return kernel.changed(seq(init, *starts, body), [*staged.values(), ring.full, ring.empty, ring.cursor])
+
+
+def _read(ring: _Ring, loop: Any, steps: list[Stmt], filled: set[Buffer]) -> tuple[list[Stmt], list[Expr]]:
+    """Waits before the first read and releases after the last. Also returns what must follow the loop."""
+    reading = [at for at, step in enumerate(steps) if any(buffer in filled for buffer, _ in accesses(step))]
+    first, last = reading[0], reading[-1]
+    if ops.MMA.matches(steps[first]):  # ptxas wants no branch between wgmma and its fence
+        first = max(at for at in range(first) if ops.MMA_BEGIN.matches(steps[at]))
+    release, after = seq(ring.release(_STAGE)), []
+    if ops.MMA.matches(steps[last]):  # it reads until it is waited for
+        last = next(at for at in range(last, len(steps)) if ops.MMA_WAIT.matches(steps[at]))
+        if int(steps[last].value.args[0]):
+            release = when(loop.loop_var > 0, ring.release(_PREVIOUS))
+            after = [when(loop.extent > 0, ring.release(_PREVIOUS))]
+    return [
+        *steps[:first],
+        seq(ring.wait_full()),
+        *steps[first : last + 1],
+        release,
+        *steps[last + 1 :],
+    ], after
+
+
+def _staged(buffer: Buffer, stages: int) -> Buffer:
+    """A tensor copy can write to the start of any stage."""
+    *outer, row = map(int, buffer.shape)
+    unit = TMA_DESTINATION_ALIGNMENT // itemsize(buffer.dtype)
+    return shared(
+        buffer.name, [stages, *outer, row if prod(outer) > 1 else ceil_div(row, unit) * unit], buffer.dtype
+    )

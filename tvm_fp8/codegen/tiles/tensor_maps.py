@@ -1,0 +1,51 @@
+"""The descriptors of global tensors that the copy engine reads. The host encodes them at each launch."""
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ..._ir import Buffer, Expr, Stmt, cast, itemsize, seq
+
+_SWIZZLE_MODES = {16: 0, 32: 1, 64: 2, 128: 3}  # by the bytes in a row of the box
+_L2_PROMOTION_256_BYTES = 3
+_BY_SIZE = {1: "uint8", 2: "uint16", 4: "uint32"}  # the engine only moves bits
+
+
+class TensorMaps:
+    def __init__(self) -> None:
+        self._maps: dict[tuple[Buffer, int, int], Expr] = {}
+
+    def get(self, buffer: Buffer, rows: int, columns: int) -> Expr:
+        """The address of the map for boxes of this shape. A box of several rows is swizzled by its width."""
+        key = buffer, rows, columns
+        if key not in self._maps:
+            self._maps[key] = tirx.Var(buffer.name + "_map", T.handle("tensormap").ty)
+        return T.address_of(self._maps[key])
+
+    def addresses(self) -> list[Expr]:
+        return [T.address_of(var) for var in self._maps.values()]
+
+    def encode(self) -> Stmt:
+        steps = []
+        for (buffer, rows, columns), var in self._maps.items():
+            size, rank = itemsize(buffer.dtype), len(buffer.shape)
+            # A map cannot be empty. Where K is 0, nothing is fetched through it.
+            shape = [tirx.max(cast("int64", extent), cast("int64", 1)) for extent in list(buffer.shape)[::-1]]
+            strides, stride = [], cast("int64", size)
+            for extent in list(buffer.shape)[:0:-1]:
+                stride *= cast("int64", extent)
+                strides.append(stride)
+            box = [columns, rows, *[1] * rank][:rank]
+            encode = tirx.op.tensormap_encode_tiled(
+                var,
+                buffer.data,
+                *shape,
+                *strides,
+                *box,
+                *[1] * rank,
+                descriptor_dtype=_BY_SIZE[size],
+                rank=rank,
+                swizzle=_SWIZZLE_MODES[columns * size] if rows > 1 else 0,
+                l2_promotion=_L2_PROMOTION_256_BYTES,
+            )
+            steps += [tirx.Bind(var, T.tvm_stack_alloca("tensormap", 1)), encode]
+        return seq(*steps)

@@ -1,0 +1,67 @@
+"""Simplifies indices, drops guards that always hold, and gives each fragment its whole width."""
+
+from typing import Any
+
+from tvm import tirx
+
+from ..._ir import Buffer, Expr, Load, Stmt, all_of, find, overshoot, rewrite, static, when
+from ...tensor_intrin.ops import MMA_ASYNC
+from ...tensor_intrin.table import INSTRUCTIONS
+from . import marks
+from .kernel import Nest, analyzer_for, redirect, rewrite_loops, with_body
+from .ops import target_of
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.TidyTiles")
+def tidy_tiles(func: Any, _mod: Any, _context: Any) -> Any:
+    return func.with_body(rewrite_loops(func.body, marks.TILE, _tidy))
+
+
+def _tidy(nest: Stmt) -> Stmt:
+    nest = _widen_fragments(nest)
+    analyzer = analyzer_for(nest)
+    tiles = [x.loop_var - x.extent for x in find(nest, tirx.For, lambda x: marks.TILE in x.annotations)]
+
+    def on_or(either: Any) -> Expr:
+        # TVM bug: for a symbolic M, reverse_compute_at adds `tile < tiles or ...`, which it cannot prove.
+        excess = overshoot(either.a)
+        holds = excess is not None and any(static(analyzer.simplify(excess - x)) == 0 for x in tiles)
+        return tirx.const(True, "bool") if holds else either
+
+    def on_nest(loop: Any) -> Stmt:
+        parsed = Nest.parse(loop, marks.FRAGMENT)
+        if parsed is None or len(parsed.loops) > 1:
+            return loop
+        store = tirx.BufferStore(parsed.buffer, parsed.value, list(parsed.indices))
+        return with_body(loop, when(all_of(g for g in parsed.guards if not analyzer.can_prove(g)), store))
+
+    nest = rewrite(rewrite(nest, tirx.Or, on_or), tirx.For, on_nest)
+    return redirect(nest, lambda buffer, indices: (buffer, [analyzer.simplify(x) for x in indices]))
+
+
+def _widen_fragments(nest: Stmt) -> Stmt:
+    """A static extent under one tile shortens the column loops that only read or scale a fragment."""
+    widths: dict[Buffer, int] = {}
+    for call in find(nest, tirx.Evaluate, MMA_ASYNC.matches):
+        name, accumulator, *_ = call.value.args
+        widths[target_of(accumulator).source] = INSTRUCTIONS[name.value].shape.n
+    fragments = [
+        x
+        for loop in find(nest, tirx.For)
+        if (x := Nest.parse(loop, marks.FRAGMENT)) and x.loops[1:] and all(static(y.extent) for y in x.loops)
+    ]
+    for x in fragments:
+        if x.buffer.scope() == "local":
+            widths.setdefault(x.buffer, x.extents[-1])
+    wanted = {
+        x.variables[-1]: min(widths.get(load.source, x.extents[-1]) for load in sources)
+        for x in fragments
+        if x.buffer.scope() == "global" and (sources := find(x.value, Load, lambda y: y.source in widths))
+    }
+
+    def on_loop(loop: Any) -> Stmt:
+        if wanted.get(loop.loop_var, 0) <= (static(loop.extent) or 0):
+            return loop
+        return with_body(loop, when(loop.loop_var < loop.extent, loop.body), wanted[loop.loop_var])
+
+    return rewrite(nest, tirx.For, on_loop)

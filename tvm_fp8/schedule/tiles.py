@@ -1,0 +1,336 @@
+"""The schedule of a matmul whose tensor cores read shared memory asynchronously.
+
+Only the MMA is tensorized. Copies, promotion and the epilogue stay ordinary loops that carry marks, so
+that without `tensorize` the same schedule runs on the CPU.
+"""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from .._ir import Load, Var, ceil_div, find, itemsize, static, uses
+from ..codegen.tiles import marks
+from ..codegen.tiles.kernel import COLUMN_GROUP, MOST_CLUSTER
+from ..tensor_intrin.asynchronous import SHARED, intrin_name
+from ..tensor_intrin.instruction import MatrixInstruction
+from ..tensor_intrin.registry import get_intrin
+from . import stages
+from .matmul import PROMOTION, Matmul
+from .sequel import QUANTIZER_BLOCK
+from .stages import Block
+
+K_TILE = PROMOTION  # one row of a 128-byte swizzle
+_SHIFT = 16  # bytes that a group's scales may have to start early
+_MOST_SCALES_A_TILE = 256  # coarse scales are fetched once a tile, for up to this many blocks of K
+
+
+@dataclass(frozen=True)
+class TileConfig:
+    """How one matmul is tiled. "Rows" are the instruction's: those of A, or of B if swapped."""
+
+    n: int = 128  # the instruction's width, which is the tile's
+    warpgroups: int = 2  # each computes its own rows of the tile
+    waves: int = 1  # the fragments that a warpgroup holds, one below the other
+    stages: int = 4  # K tiles in flight
+    cluster: int = 1  # neighbouring tiles that share the loads of one operand
+    across: bool = False  # they lie side by side, not one below the other
+    swap: bool = False  # B gives the rows, so that a small M wastes little
+    split_k: int = 1  # blocks that share one tile, each summing a part of K
+    band: int = 8  # tiles are walked in bands of this many tile rows, which keeps operands in L2
+    unroll: int = 1  # of the loop over K tiles
+
+    def rows(self, instruction_rows: int) -> int:
+        return self.warpgroups * self.waves * instruction_rows
+
+
+def objection(matmul: Matmul, config: TileConfig) -> str | None:
+    """Why no tensor core could take this config."""
+    counts = (config.warpgroups, config.waves, config.cluster, config.split_k, config.band, config.unroll)
+    if min(counts) < 1 or config.stages < 2:
+        return "there must be at least 2 stages, and 1 of everything else"
+    if config.cluster * config.split_k > MOST_CLUSTER or min(config.cluster, config.split_k) > 1:
+        return f"a cluster has up to {MOST_CLUSTER} blocks, and serves either `cluster` or `split_k`"
+    if config.split_k > 1 and matmul.scale_block and (static(matmul.k) or 1) % (K_TILE * config.split_k):
+        return "with block scales, split_k must divide the number of blocks of K"
+    if matmul.sequel.gate and config.split_k > 1:
+        return "a gate cannot follow split-K"
+    if matmul.sequel.peak and (config.n != QUANTIZER_BLOCK or config.swap or config.split_k > 1):
+        return f"a fused quantizer needs n = {QUANTIZER_BLOCK}, with no swap and no split-K"
+    return None
+
+
+def staged_inputs(matmul: Matmul, config: TileConfig, instruction_rows: int) -> tuple[int, int]:
+    """Upper bounds on the bytes of staged scales and biases: (for each stage, for the rest)."""
+    extents = [config.rows(instruction_rows), config.n]
+    extents = extents[::-1] if config.swap else extents
+    each_stage = once = 0
+    for vector in matmul.vectors:
+        length = (1 if vector.axis is None else extents[vector.axis]) * (matmul.parts if vector.axis else 1)
+        if not vector.each_block:
+            once += 2 * _padded(length * vector.itemsize)
+        elif vector.coarse and _are_few(matmul):
+            once += 2 * _padded(
+                (ceil_div(length, PROMOTION) + 2) * ceil_div(matmul.depth, K_TILE) * vector.itemsize
+            )
+        else:
+            each_stage += _padded(length * vector.itemsize + _SHIFT * matmul.grouped)
+    return each_stage, once
+
+
+def _padded(size: int) -> int:
+    return int(ceil_div(size, 128) * 128)
+
+
+def _are_few(matmul: Matmul) -> bool:
+    return static(matmul.k) is not None and ceil_div(matmul.depth, K_TILE) <= _MOST_SCALES_A_TILE
+
+
+def owners(config: TileConfig) -> int:
+    """How many of the split-K blocks finish a slice of the tile."""
+    return max(d for d in range(1, config.split_k + 1) if config.n // COLUMN_GROUP % d == 0)
+
+
+def apply(
+    sch: s_tir.Schedule, matmul: Matmul, config: TileConfig, row: MatrixInstruction, tensorize: bool
+) -> None:
+    _Scheduler(sch, matmul, config, row, tensorize).run()
+
+
+class _Scheduler:
+    """`product` is what the tensor core computes; `running` sums over K tiles, and `total` over split-K."""
+
+    def __init__(
+        self, sch: s_tir.Schedule, matmul: Matmul, config: TileConfig, row: MatrixInstruction, tensorize: bool
+    ) -> None:
+        self.sch, self.matmul, self.config, self.row, self.tensorize = sch, matmul, config, row, tensorize
+        self.shared = SHARED if tensorize else "global"
+        self.down = 1 if config.across else config.cluster
+        self.along = config.cluster if config.across else 1
+        self.row_factors = [config.warpgroups, config.waves, row.shape.m]
+
+    def run(self) -> None:
+        self.factor_sums()
+        self.tile()
+        self.attach_epilogue()
+        self.attach_quantizer()
+        self.stage_operands()
+        self.stage_scales()
+        self.stage_epilogue_vectors()
+        self.mark_fragments()
+        if self.tensorize:
+            self.sch.tensorize(self.instruction_loop, get_intrin(intrin_name(self.row, self.config.swap)))
+
+    def factor_sums(self) -> None:
+        sch, config, matmul = self.sch, self.config, self.matmul
+        extents = [self.down * config.warpgroups * config.waves * self.row.shape.m, self.along * config.n]
+        rows, columns = self.oriented(*extents)
+        children, sequel = sch.get_child_blocks(stages.root(sch)), matmul.sequel
+        self.peak = sequel.peak and children[sequel.peak.position]
+        self.followers = [(children[stage.position], stage) for stage in sequel.followers]
+        blocks = stages.prepare(sch, matmul, rows, columns, K_TILE * config.split_k)
+        self.product, self.total, self.out = blocks.product, blocks.total, blocks.out
+        if sequel.gate:
+            sch.compute_inline(self.out)
+            self.out = children[sequel.gate.position]
+        else:
+            stages.inline_maps(sch, self.out)
+        for operand in (matmul.a, matmul.b):
+            if not operand.in_place:
+                stages.repack(sch, self.product, operand.read_index)
+        factor_axis = len(matmul.batch)
+        if matmul.promotes and not matmul.scale_block:
+            blocks_of_k, _ = sch.split(sch.get_loops(self.total)[-1], [None, PROMOTION])
+            self.product = sch.rfactor(blocks_of_k, factor_axis)
+        self.running = self.total
+        if config.split_k > 1:
+            parts, _ = sch.split(sch.get_loops(self.total)[-1], [config.split_k, None])
+            self.running = sch.rfactor(parts, factor_axis)
+        if not matmul.promotes:
+            self.product = self.running
+
+    def tile(self) -> None:
+        """Tiles `running`, then pulls `product` in: the other way round fails for a symbolic M."""
+        sch, config = self.sch, self.config
+        loops = sch.get_loops(self.running)
+        batch, (i, j, *ranks, k) = loops[: len(self.matmul.batch)], loops[len(self.matmul.batch) :]
+        batch, parts = ([], batch) if self.matmul.sequel.gate else (batch, [])
+        self.k_tiles, *k_inner = [k] if self.matmul.promotes else sch.split(k, [None, K_TILE])
+        tiles, neighbours, (warpgroup, wave, i), j = self.split_into_tiles(i, j, self.row_factors)
+        (self.rank,), self.tiles = [*ranks, *neighbours], [*batch, *tiles]
+        sch.reorder(*tiles, self.rank, self.k_tiles, warpgroup, wave, *parts, *self.oriented(i, j), *k_inner)
+        if self.matmul.promotes:
+            sch.compute_at(self.product, [wave, *parts][-1], preserve_unit_loops=True)
+        self.instruction_loop, j, k = sch.get_loops(self.product)[-3:]
+        self.k_steps, k = sch.split(k, [None, self.row.shape.k])
+        sch.reorder(self.k_steps, self.instruction_loop, j, k)
+        self.marks = [
+            (self.k_tiles, marks.STAGES, config.stages),
+            (self.k_tiles, marks.UNROLL, config.unroll),
+            (warpgroup, marks.WARPGROUP, 1),
+        ]
+
+    def split_into_tiles(
+        self, i: Any, j: Any, row_factors: list[int]
+    ) -> tuple[list[Any], list[Any], list[Any], Any]:
+        """(the two tile loops, the loop over a cluster's tiles if it has one, the rows, the columns)"""
+        config, (i, j) = self.config, self.oriented(i, j)
+        down = [] if config.split_k > 1 or config.across else [self.down]
+        along = [] if config.split_k > 1 or down else [self.along]
+        tile_row, *rows = self.sch.split(i, [None, *down, *row_factors])
+        tile_column, *beside, columns = self.sch.split(j, [None, *along, config.n])
+        return [tile_row, tile_column], [*rows[: len(down)], *beside], rows[len(down) :], columns
+
+    def attach_epilogue(self) -> None:
+        sch, config = self.sch, self.config
+        self.finisher, self.width = self.rank, config.n
+        if config.split_k > 1:
+            sch.reverse_compute_at(self.total, self.tiles[-1], preserve_unit_loops=True)
+            parts, *_, i, j = sch.get_loops(self.total)[-len(self.matmul.batch) - 3 :]
+            i, j = self.oriented(i, j)
+            self.width = config.n // owners(config)
+            self.finisher, j = sch.split(j, [owners(config), self.width])
+            warpgroup, wave, i = sch.split(i, self.row_factors)
+            sch.reorder(self.finisher, warpgroup, wave, parts, i, j)
+            self.parts = parts
+            self.marks += [(self.finisher, marks.CLUSTER, 1), (warpgroup, marks.WARPGROUP, 1)]
+        if self.matmul.sequel.gate:
+            self.merge_gate()
+        else:
+            if (
+                config.swap
+            ):  # reordering its loops afterwards fails: a symbolic M makes its bindings non-affine
+                order = list(range(len(sch.get(self.out).iter_vars)))
+                sch.reorder_block_iter_var(self.out, [*order[:-2], order[-1], order[-2]])
+            sch.reverse_compute_at(self.out, self.finisher, preserve_unit_loops=True)
+        for block in dict.fromkeys((self.product, self.running, self.total)):
+            sch.set_scope(block, 0, "local")
+
+    def merge_gate(self) -> None:
+        """TVM bug: reverse_compute_at cannot place a block that reads a constant range of its producer."""
+        sch = self.sch
+        tiles, (rank,), rows, columns = self.split_into_tiles(
+            *sch.get_loops(self.out), [prod(self.row_factors)]
+        )
+        sch.reorder(*tiles, rank, *rows, columns)
+        self.rank = sch.merge(self.rank, rank)
+        self.tiles = list(sch.get_loops(self.out)[:2])
+
+    def attach_quantizer(self) -> None:
+        """A tile is one block wide, so its values wait in registers for their row's peak."""
+        sch, self.results = self.sch, []
+        if not self.peak:
+            return
+        sch.reverse_compute_at(self.peak, self.rank, preserve_unit_loops=True)
+        for block, stage in self.followers:
+            if any(other.loads(stage.output) for _, other in self.followers):
+                sch.compute_inline(block)
+            else:
+                self.results.append((block, bool(stage.loads(sch.get(self.out).writes[0].source))))
+        for block, _ in self.results:
+            sch.reverse_compute_at(block, self.rank, preserve_unit_loops=True)
+        for block in (self.out, self.peak):
+            sch.set_scope(block, 0, "local")
+
+    def stage_operands(self) -> None:
+        for index in (
+            0,
+            1,
+        ):  # zero padding is inlined in the copy, where it becomes the fill of a tensor copy
+            self.stage(self.product, index, self.k_tiles)
+
+    def stage_scales(self) -> None:
+        """A scale for each row travels with its K tile. Coarser ones are few, and are fetched once a tile."""
+        if not self.matmul.scale_block:
+            return
+        few = _are_few(self.matmul)
+        for index, loads, axes in self.inputs(self.running):
+            each_row = any(x.same_as(axis) for load in loads for x in load.indices for axis in axes)
+            self.stage(self.running, index, self.rank if few and not each_row else self.k_tiles, maps=True)
+
+    def stage_epilogue_vectors(self) -> None:
+        """Scales and biases wait in shared memory, so that the epilogue never waits for a load of them."""
+        loop = self.tiles[-1] if self.config.split_k > 1 else self.rank
+        for index, loads, axes in self.inputs(self.out):
+            # A gather, or two places of one buffer, would stage far more than a tile's worth.
+            simple = all(isinstance(x, Var | tirx.IntImm) for x in loads[0].indices) and len(loads[0].indices)
+            varying = [[x for x in load.indices if static(x) is None] for load in loads]
+            alike = all(tvm_ffi.structural_equal(x, varying[0]) for x in varying)
+            if (
+                simple
+                and alike
+                and not all(uses(loads, axis) for axis in axes)
+                and itemsize(loads[0].source.dtype)
+            ):
+                self.stage(self.out, index, loop, maps=True)
+        stages.inline_maps(self.sch, self.out)
+
+    def mark_fragments(self) -> None:
+        sch = self.sch
+        if self.config.split_k > 1:
+            self.mark_fragment(sch.decompose_reduction(self.total, self.parts), oriented=True)
+            self.mark_fragment(self.total, oriented=True)
+        zero = sch.decompose_reduction(self.running, self.k_tiles)
+        self.marks.append((sch.get_loops(zero)[-4 - bool(self.matmul.sequel.gate)], marks.WARPGROUP, 1))
+        self.mark_fragment(zero)
+        if self.matmul.promotes:
+            self.mark_fragment(sch.decompose_reduction(self.product, self.k_steps))
+            self.mark_fragment(self.running)
+        self.mark_tile(*sch.get_loops(self.out)[-2:])
+        if self.peak:
+            rows, block, columns = sch.get_loops(self.peak)[-3:]
+            sch.reorder(block, rows)
+            rows = self.mark_tile(rows, columns)
+            self.marks.append(
+                (sch.get_loops(sch.decompose_reduction(self.peak, rows))[-1], marks.FRAGMENT, 1)
+            )
+        for block, each_column in self.results:
+            rows, columns = sch.get_loops(block)[-2:]
+            if not each_column:
+                sch.reorder(columns, rows)
+            self.mark_tile(rows, *[columns] * each_column)
+        self.marks += [(loop, marks.TILE, 1) for loop in self.tiles]
+        self.marks += [(self.tiles[-2], marks.BAND, self.config.band), (self.rank, marks.CLUSTER, 1)]
+        for loop, mark, value in self.marks:
+            sch.annotate(loop, mark, value)
+
+    def mark_tile(self, rows: Any, *columns: Any) -> Any:
+        """Cuts loops over the whole tile into fragments. Returns the loop over a fragment's rows."""
+        warpgroup, _, rows = self.sch.split(rows, self.row_factors)
+        self.marks += [(warpgroup, marks.WARPGROUP, 1), *[(x, marks.FRAGMENT, 1) for x in (rows, *columns)]]
+        return rows
+
+    def mark_fragment(self, block: Block, oriented: bool = False) -> None:
+        loops = self.sch.get_loops(block)[-2:]
+        if self.config.swap and not oriented:
+            self.sch.reorder(*loops[::-1])
+        self.marks += [(loop, marks.FRAGMENT, 1) for loop in loops]
+
+    def stage(self, block: Block, read_index: int, loop: Any, maps: bool = False) -> None:
+        sch = self.sch
+        copy = sch.cache_read(block, read_index, self.shared)
+        (stages.inline_maps if maps else stages.inline_views)(sch, copy)
+        sch.compute_at(copy, loop, preserve_unit_loops=True, index=-2)
+        self.marks += [(x, marks.COPY, 1) for x in sch.get_loops(copy)[-len(sch.get(copy).iter_vars) :]]
+
+    def inputs(self, block: Block) -> list[tuple[int, list[Any], list[Any]]]:
+        """For each global buffer that the block's value reads: its read index, its loads, the tile's axes."""
+        node = self.sch.get(block)
+        (store,) = find(node.body, tirx.BufferStore)
+        local = find(
+            store.value, Load, lambda x: x.source.scope() == "local" and not x.source.same_as(store.buffer)
+        )
+        axes = list(local[0].indices)[-2:]
+        addresses = [list(store.indices), *(list(x.indices) for x in find(store.value, Load))]
+        skipped, found = {store.buffer, *(x.source for x in find(addresses, Load))}, []
+        for index, region in enumerate(node.reads):
+            loads = find(store.value, Load, lambda x, region=region: x.source.same_as(region.source))
+            if loads and region.source.scope() == "global" and region.source not in skipped:
+                found.append((index, loads, axes))
+        return found
+
+    def oriented(self, first: Any, second: Any) -> tuple[Any, Any]:
+        """(of A, of B) <-> (of the instruction's rows, of its columns)"""
+        return (second, first) if self.config.swap else (first, second)
