@@ -48,10 +48,12 @@ def machine() -> str:
 def _report(name: str, check: Callable[[], str]) -> bool:
     try:
         print(f"{name:<12}ok       {check()}")
+        return True
     except Error as error:
         print(f"{name:<12}missing  {error}")
-        return False
-    return True
+    except Exception as error:  # a damaged installation must not hide the rest of the report
+        print(f"{name:<12}broken   {error!r}")
+    return False
 
 
 def _tvm() -> str:

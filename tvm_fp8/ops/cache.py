@@ -117,7 +117,7 @@ def compile_entry(kernel: Kernel, target: Target) -> bytes:
 
 
 def _with_our_alignment(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM's CPU code assumes, and never checks, that arguments are aligned to 64 bytes. NumPy's are not."""
+    # TVM bug: CPU code assumes, and never checks, that arguments are aligned to 64 bytes. NumPy's are not.
     relaxed = {
         old: tirx.decl_buffer(
             old.shape, old.dtype, old.name, None, old.strides, old.elem_offset, old.scope(), ALIGNMENT,
