@@ -10,6 +10,7 @@ from ..errors import Error
 from ..targets import architecture
 from . import overrides
 from .cuda import nvrtc
+from .rocm import toolchain
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ def build(mod: tvm.IRModule, target: Target) -> Build:
 
 
 def assembly(mod: tvm.IRModule, target: Target) -> str:
+    if architecture(target).kind == "rocm":
+        kernels = _build_rocm(mod, target, link=False).module.imports
+        return "\n".join(str(kernel.inspect_source("asm")) for kernel in kernels)
     built = build(mod, target)
     return built.binary.ptx if built.binary else str(built.module.inspect_source("asm"))
 
@@ -57,4 +61,13 @@ def _build_cuda(mod: tvm.IRModule, target: Target) -> Build:
     return Build(module, binary)
 
 
-_BUILDERS: dict[str, Callable[[tvm.IRModule, Target], Build]] = {"llvm": _build_cpu, "cuda": _build_cuda}
+def _build_rocm(mod: tvm.IRModule, target: Target, link: bool = True) -> Build:
+    with toolchain.callbacks(link):
+        return Build(_lower(mod, target))
+
+
+_BUILDERS: dict[str, Callable[[tvm.IRModule, Target], Build]] = {
+    "llvm": _build_cpu,
+    "cuda": _build_cuda,
+    "rocm": _build_rocm,
+}

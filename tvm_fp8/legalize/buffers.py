@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from .._ir import Buffer, Expr, Stmt, ceil_div, dtype_of, find, rewrite, seq
+from .._ir import Buffer, Expr, Stmt, ceil_div, dtype_of, find, rewrite, seq, static, substitute, uses
 from .values import bits_of, concatenate, dtype_in, lanes_of, pick, split_dtype
 
 
@@ -30,12 +30,12 @@ def retyped(buffer: Buffer, dtype: str, shape: Sequence[Expr] | None = None) -> 
     )
 
 
-def flat_view(buffer: Buffer, dtype: str) -> Buffer:
-    """A one-dimensional buffer of another dtype that covers the same bits."""
+def flat_view(buffer: Buffer, dtype: str, element_bits: int | None = None) -> Buffer:
+    """A one-dimensional buffer of another dtype with room for the same elements, packed unless told."""
     size: Expr = 1
     for extent in buffer.ty.shape:
         size = extent * size
-    old, new = _width(dtype_in(buffer.ty)), _width(dtype)
+    old, new = _width(dtype_in(buffer.ty), element_bits), _width(dtype)
     common = math.gcd(old, new)
     whole, rest = size // (new // common), size % (new // common)  # apart, so that nothing overflows
     return retyped(buffer, dtype, [whole * (old // common) + ceil_div(rest * old, new)])
@@ -78,6 +78,17 @@ def lane_of(index: Expr, lane: int) -> Expr:
     return index.base + index.stride * lane if isinstance(index, tirx.Ramp) else pick(index, [lane])
 
 
+def holds_for_a_prefix(condition: Expr, var: Expr) -> bool:
+    """Whether a condition that fails for one value of a variable fails for all greater ones."""
+    if not uses(condition, var):
+        return True
+    if not isinstance(condition, tirx.LT | tirx.LE) or "int" not in dtype_of(condition.a):
+        return False
+    excess = condition.a - condition.b
+    growth = static(tvm.sym.Analyzer().simplify(substitute(excess, {var: var + 1}) - excess))
+    return growth is not None and growth >= 0
+
+
 class Alignment:
     """Proves indices divisible, through the variables that a function binds."""
 
@@ -92,6 +103,6 @@ class Alignment:
         return known.coeff % factor == 0 and known.base % factor == 0
 
 
-def _width(dtype: str) -> int:
+def _width(dtype: str, element_bits: int | None = None) -> int:
     element, lanes = split_dtype(dtype)
-    return bits_of(element) * lanes
+    return (element_bits or bits_of(element)) * lanes

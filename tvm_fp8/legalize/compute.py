@@ -13,6 +13,7 @@ from tvm.tirx import Select
 
 from .._ir import Call, Expr, Load, op_name, rewrite
 from ..formats import FORMATS
+from . import software
 from .support import emulated_types
 from .values import (
     REINTERPRET,
@@ -28,7 +29,6 @@ from .values import (
     let,
     opaque,
     to_bits,
-    vector,
 )
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)
@@ -42,6 +42,7 @@ _MATH = frozenset(
     fmod hypot isnan log log10 log1p log2 nearbyint pow round rsqrt sigmoid sin sinh sqrt tan tanh
     trunc""".split()  # noqa: SIM905
 ) | {"prim.ceil", "prim.log2"}
+_ODD = ("asin", "asinh", "atan", "atanh", "erf", "sin", "sinh", "tan", "tanh")
 _FLOAT64_DIGITS = 53
 
 
@@ -100,8 +101,8 @@ def _once(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
 
 def _call(call: Any, emulated: set[str]) -> Expr:
     name = op_name(call)
-    if name == REINTERPRET and element_of(call.args[0]) in emulated:
-        return Call(REINTERPRET, [_rounded(call.args[0])], ret_ty=call.ty)
+    if name == REINTERPRET:
+        return _reinterpret(call, emulated)
     if (name != "tirx.fma" and name not in _MATH) or element_of(call.args[0]) not in emulated:
         return call
     element, args = element_of(call), [_widen(arg) for arg in call.args]
@@ -110,7 +111,26 @@ def _call(call: Any, emulated: set[str]) -> Expr:
         return _narrow(element, tirx.Add(tirx.Mul(a, b), c))
     if name == "tirx.isnan":
         return tirx.Not(let(args[0], is_number))
-    return _narrow(element, Call(call.op, args, ret_ty=vector("float32", lanes_of(call))))
+
+    def apply(first: Expr) -> Expr:
+        result = Call(call.op, [first, *args[1:]], ret_ty=first.ty)
+        keeps_zero = name.removeprefix("tirx.") in _ODD  # some of TVM's own approximations lose its sign
+        return Select(_compare(tirx.EQ, first, constant(first, 0)), first, result) if keeps_zero else result
+
+    return _narrow(element, let(args[0], apply))
+
+
+def _reinterpret(call: Any, emulated: set[str]) -> Expr:
+    value, element = call.args[0], element_of(call)
+    source = element_of(value)
+    if not {source, element} & emulated or is_opaque(call):
+        return call
+    # TVM bug: it cannot vectorize the reinterpretation of FP6 as a byte. The converter gives the same bits.
+    if sorted(map(bits_of, (source, element))) == [6, 8] and not isinstance(value, tirx.IntImm):
+        if bits_of(source) == 6:
+            return from_bits(element, software.encode(source, _widen(value)))
+        return _narrow(element, software.decode(element, convert("uint32", to_bits(value)) & 0x3F))
+    return Call(REINTERPRET, [_rounded(value) if source in emulated else value], ret_ty=call.ty)
 
 
 def _cast(element: str, value: Expr, emulated: set[str]) -> Expr:

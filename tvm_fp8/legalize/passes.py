@@ -6,7 +6,10 @@ from tvm import tirx
 from tvm.ir.transform import Pass
 
 from .compute import legalize_compute
+from .packing import pack_sub_byte
 from .storage import legalize_storage
+from .support import stored_types
+from .temporaries import spill_lets
 
 
 def ComputeLegalize() -> Pass:
@@ -22,7 +25,12 @@ def StorageLegalize() -> Pass:
 
     Run it after `ComputeLegalize`, `FlattenBuffer` and `VectorizeLoop`.
     """
-    return function_pass("StorageLegalize", legalize_storage)
+
+    def transform(func: tirx.PrimFunc) -> tirx.PrimFunc:
+        emulated = stored_types(func)
+        return spill_lets(legalize_storage(pack_sub_byte(func), emulated)) if emulated else func
+
+    return function_pass("StorageLegalize", transform)
 
 
 def function_pass(name: str, transform: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Pass:

@@ -12,7 +12,6 @@ from ..errors import Error
 from . import software
 from .buffers import declare_views, retyped
 from .compute import BINARY, constant_bits
-from .support import stored_types
 from .values import (
     REINTERPRET,
     container,
@@ -20,6 +19,7 @@ from .values import (
     dtype_in,
     element_of,
     from_bits,
+    is_opaque,
     split_dtype,
     to_bits,
     vector,
@@ -28,11 +28,8 @@ from .values import (
 _DTYPE_ARGUMENT = {"tirx.tvm_stack_make_array": 4}  # a literal that only names a tensor's dtype
 
 
-def legalize_storage(func: tirx.PrimFunc, emulated: set[str] | None = None) -> tirx.PrimFunc:
+def legalize_storage(func: tirx.PrimFunc, emulated: set[str]) -> tirx.PrimFunc:
     """Buffer parameters keep their types, so that callers are still checked; the body uses views of them."""
-    emulated = stored_types(func) if emulated is None else emulated
-    if not emulated:
-        return func
 
     def unsigned(dtype: str) -> str:
         element, lanes = split_dtype(dtype)
@@ -54,7 +51,7 @@ def _software_cast(cast: tirx.Cast, emulated: set[str]) -> Expr:
 def replace_types(
     func: tirx.PrimFunc, new_dtype: Callable[[str], str], new_buffer: Callable[[Any, str], Any]
 ) -> tirx.PrimFunc:
-    """The function with other dtypes for its variables, buffers and pointers, and all that is made of them."""
+    """Changes the dtypes of variables, buffers and pointers, and of all that is made of them."""
 
     def changes(ty: Any) -> bool:
         return new_dtype(dtype_in(ty)) != dtype_in(ty)
@@ -77,7 +74,7 @@ def replace_types(
         if not changes(node.ty) and all(new.same_as(old) for new, old in zip(args, node.args, strict=True)):
             return node
         ty = new_type(node.ty) if changes(node.ty) else node.ty
-        if name == REINTERPRET and ty == args[0].ty:
+        if name == REINTERPRET and ty == args[0].ty and not is_opaque(node):
             return args[0]
         return Call(node.op, args, node.attrs, node.ty_args, ret_ty=ty)
 

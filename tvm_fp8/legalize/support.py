@@ -39,7 +39,7 @@ def target_of(func: tirx.PrimFunc) -> Target:
 def emulated_types(func: tirx.PrimFunc) -> set[str]:
     """A function's narrow floats. Beside them, bfloat16 too where the target has none.
 
-    TVM bug: its own bfloat16 legalization skips the rounding of intermediate values, and can turn NaN into −0.
+    TVM bug: its bfloat16 legalization does not round intermediate values, and can turn NaN into −0.
     """
     narrow = {fmt.dtype for fmt in formats_in(func)}
     return narrow | {"bfloat16"} if narrow and _lacks_bfloat16(func) else narrow

@@ -8,7 +8,7 @@ import tvm
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
-from .._ir import Call, Expr, Var, dtype_of, find, op_name
+from .._ir import Call, Expr, Var, ceil_div, dtype_of, find, op_name
 from ..errors import Error
 from ..formats import FORMATS, Format
 
@@ -108,6 +108,11 @@ def is_opaque(value: Expr) -> bool:
     return op_name(value) == REINTERPRET and element_of(value) != "" and value.ty == value.args[0].ty
 
 
+def bare(value: Expr) -> Expr:
+    """The inverse of `opaque`."""
+    return bare(value.args[0]) if is_opaque(value) else value
+
+
 def splat(value: Expr, lanes: int) -> Expr:
     return value if lanes == 1 else tirx.Broadcast(value, lanes)
 
@@ -121,7 +126,10 @@ def pick(value: Expr, lanes: Sequence[int]) -> Expr:
     """Some lanes of a vector, in any order."""
     if list(lanes) == list(range(lanes_of(value))):
         return value
-    return splat(value, len(lanes)) if lanes_of(value) == 1 else tirx.Shuffle([value], list(lanes))
+    if lanes_of(value) == 1:
+        return splat(value, len(lanes))
+    copies = ceil_div(len(lanes), lanes_of(value))  # a shuffle cannot be longer than its sources
+    return tirx.Shuffle([value] * copies, list(lanes))
 
 
 def concatenate(parts: Sequence[Expr]) -> Expr:
@@ -129,11 +137,14 @@ def concatenate(parts: Sequence[Expr]) -> Expr:
 
 
 def let(value: Expr, body: Callable[[Expr], Expr], name: str = "v") -> Expr:
-    """`body(value)`, with the value computed once."""
+    """`body(value)`, with the value computed once.
+
+    TVM bug: its analyzer aborts if the value of a nested `Let` simplifies to a constant or a variable.
+    """
     if isinstance(value, Var):
         return body(value)
     var = Var(name, value.ty)
-    return tirx.Let(var, value, body(var))
+    return tirx.Let(var, value if is_opaque(value) else opaque(value), body(var))
 
 
 def is_number(value: Expr) -> Expr:

@@ -1,0 +1,1 @@
+"""ROCm's passes and toolchain."""

@@ -1,0 +1,180 @@
+"""The schedule of last resort: vectors for elementwise blocks, and a plain one for the rest on a GPU."""
+
+import contextlib
+import math
+from typing import Any
+
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.s_tir import Schedule, ScheduleError
+from tvm.target import Target
+
+from .._ir import Load, Var, find, static, uses
+from ..legalize.buffers import element_in
+from ..legalize.values import bits_of, dtype_in, elements_in, formats_in, split_dtype
+
+THREADS = 256
+ACCESS_BITS = 128  # the widest load of a GPU thread
+MAX_LANES = 16
+MIN_LANES = 4  # so that a thread stores whole bytes of FP6
+CPU_TASK = 1 << 15  # elements: fewer are not worth another thread
+_STOCK_VECTOR_TYPES = {"", "float16", "bfloat16", "float32", "int32", "int64"}
+
+
+def schedule_remaining(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    """Schedules each loop nest that nobody has scheduled."""
+    if not _may_schedule(func, target):
+        return func
+    sch = Schedule(func)
+    root = sch.get_sblock(func.body.block.name_hint)
+    if not any(_is_untouched(sch, block) for block in sch.get_child_blocks(root)):
+        return func
+    for block in sch.get_child_blocks(root):
+        _inline(sch, block)
+    for block in sch.get_child_blocks(root):
+        if _is_untouched(sch, block):
+            schedule_block(sch, block, target)
+    (func,) = sch.mod.functions.values()
+    return func
+
+
+def schedule_block(sch: Schedule, block: Any, target: Target) -> None:
+    """Schedules the loops around one block. On a GPU they become a kernel."""
+    on_gpu = target.kind.name != "llvm"
+    if _is_elementwise(sch, block):
+        (_vectorize_on_gpu if on_gpu else _vectorize_on_cpu)(sch, block)
+    elif on_gpu:
+        _thread_per_output(sch, block)
+
+
+def _may_schedule(func: tirx.PrimFunc, target: Target) -> bool:
+    if not isinstance(func, tirx.PrimFunc) or not isinstance(func.body, s_tir.SBlockRealize):
+        return False
+    launches = find(func.body, tirx.AttrStmt, lambda attr: attr.attr_key == "thread_extent")
+    needs_one = target.kind.name != "llvm" or formats_in(func)  # LLVM vectorises the ordinary types by itself
+    return bool(needs_one) and not launches and not func.attrs.get("tirx.is_scheduled")
+
+
+def _is_untouched(sch: Schedule, block: Any) -> bool:
+    """Whether the block's loop nest is as a definition writes it."""
+    loops = sch.get_loops(block)
+    nest = sch.get(loops[0] if loops else block)
+    plain = all(loop.kind == tirx.ForKind.SERIAL and not loop.annotations for loop in find(nest, tirx.For))
+    bindings = [value for realize in find(nest, s_tir.SBlockRealize) for value in realize.iter_values]
+    return plain and all(len(set(find(value, Var))) <= 1 for value in bindings)
+
+
+def _is_elementwise(sch: Schedule, block: Any) -> bool:
+    """One store, alone in its loops, each of which is one of its spatial axes."""
+    node, loops = sch.get(block), _perfect_nest(sch, block)
+    if not loops or not isinstance(sch.get(loops[-1]).body, s_tir.SBlockRealize):
+        return False
+    statements = list(node.body.seq) if isinstance(node.body, tirx.SeqStmt) else [node.body]
+    straight = all(isinstance(stmt, tirx.Bind | tirx.BufferStore) for stmt in statements)
+    return straight and not node.alloc_buffers and all(_is_spatial(sch.get(loop)) for loop in loops)
+
+
+def _perfect_nest(sch: Schedule, block: Any) -> list[Any]:
+    """The block's outer loops, as far as each holds only the next and their bounds are independent."""
+    nest: list[Any] = []
+    for loop in sch.get_loops(block):
+        outer, node = [sch.get(other) for other in nest], sch.get(loop)
+        if outer and not outer[-1].body.same_as(node):
+            break
+        if static(node.min) != 0 or uses(node.extent, *(other.loop_var for other in outer)):
+            break
+        nest.append(loop)
+    return nest
+
+
+def _is_spatial(loop: tirx.For) -> bool:
+    """Whether each block under the loop has a spatial axis of it, and no other."""
+    for realize in _outermost_blocks(loop):
+        axes = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+        if {axis.iter_type for axis, value in axes if uses(value, loop.loop_var)} != {tirx.IterVar.DataPar}:
+            return static(loop.extent) == 1
+    return True
+
+
+def _outermost_blocks(loop: tirx.For) -> list[Any]:
+    blocks = find(loop, s_tir.SBlockRealize)
+    inner = {child for realize in blocks for child in find(realize.block, s_tir.SBlockRealize)}
+    return [realize for realize in blocks if realize not in inner]
+
+
+def _inline(sch: Schedule, block: Any) -> None:
+    """Into its only consumer, if both are elementwise. Casts stay, so the result has the same bits."""
+    consumers = sch.get_consumers(block)
+    if len(consumers) == 1 and all(
+        _is_untouched(sch, b) and _is_elementwise(sch, b) for b in (block, *consumers)
+    ):
+        with contextlib.suppress(ScheduleError):  # an output, say
+            sch.compute_inline(block)
+
+
+def _vectorize_on_gpu(sch: Schedule, block: Any) -> None:
+    lanes = _gpu_lanes(sch.get(block))
+    grid, threads, vector = sch.split(sch.fuse(*sch.get_loops(block)), [None, THREADS, lanes])
+    sch.bind(grid, "blockIdx.x")
+    sch.bind(threads, "threadIdx.x")
+    sch.vectorize(vector)
+
+
+def _gpu_lanes(block: s_tir.SBlock) -> int:
+    """As many as make the widest streamed element one full access."""
+    accesses = _accesses(block)
+    if any(split_dtype(dtype_in(buffer.ty))[1] > 1 for buffer, _ in accesses):
+        return 1
+    streamed = [buffer for buffer, indices in accesses if uses(indices, block.iter_vars[-1].var)]
+    lanes = ACCESS_BITS // max((bits_of(element_in(buffer)) for buffer in streamed), default=8)
+    if formats_in(block):
+        return max(MIN_LANES, min(lanes, MAX_LANES))
+    # The rest goes through TVM's own vector code, which is sound only for plain, aligned arithmetic.
+    plain = elements_in(block.body) <= _STOCK_VECTOR_TYPES and not find(block.body, tirx.Select)
+    return min(lanes, MIN_LANES) if plain and all(_in_order(block, *access) for access in accesses) else 1
+
+
+def _vectorize_on_cpu(sch: Schedule, block: Any) -> None:
+    node, loops = sch.get(block), sch.get_loops(block)
+    if any(split_dtype(dtype_in(buffer.ty))[1] > 1 for buffer, _ in _accesses(node)):
+        return
+    extents = [static(sch.get(loop).extent) for loop in loops]
+    small = None not in extents and math.prod(filter(None, extents)) <= CPU_TASK
+    scatters_bits = any(
+        bits_of(element_in(store.buffer)) < 8 and not _in_order(node, store.buffer, store.indices)
+        for store in find(node.body, tirx.BufferStore)
+    )
+    vectors, vector = sch.split(sch.fuse(*loops), [None, MAX_LANES])
+    if not small and not scatters_bits:  # threads would share bytes
+        sch.parallel(sch.split(vectors, [None, CPU_TASK // MAX_LANES])[0])
+    sch.vectorize(vector)
+
+
+def _accesses(block: s_tir.SBlock) -> list[tuple[Any, list[Any]]]:
+    nodes = find(block.body, (Load, tirx.BufferStore))
+    return [(node.source if isinstance(node, Load) else node.buffer, list(node.indices)) for node in nodes]
+
+
+def _in_order(block: s_tir.SBlock, buffer: Any, indices: Any) -> bool:
+    """Whether the block walks the whole of a compact buffer from its start."""
+    axes, ty = block.iter_vars, buffer.ty
+    if len(indices) != len(axes) or ty.strides or static(ty.elem_offset) != 0:
+        return False
+    return all(
+        index.same_as(axis.var) and tvm_ffi.structural_equal(extent, axis.dom.extent)
+        for index, axis, extent in zip(indices, axes, ty.shape, strict=True)
+    )
+
+
+def _thread_per_output(sch: Schedule, block: Any) -> None:
+    """Each thread runs the other loops in their order, so a narrow sum rounds as it does on the CPU."""
+    nest = _perfect_nest(sch, block)
+    spatial = [loop for loop in nest if _is_spatial(sch.get(loop))]
+    if spatial:
+        with contextlib.suppress(ScheduleError):  # the iterations depend on each other after all
+            sch.reorder(*spatial, *(loop for loop in nest if loop not in spatial))
+            grid, threads = sch.split(sch.fuse(*spatial), [None, THREADS])
+            sch.bind(grid, "blockIdx.x")
+            sch.bind(threads, "threadIdx.x")
+            return
+    sch.bind(sch.add_unit_loop((sch.get_loops(block) or [block])[0]), "threadIdx.x")
