@@ -82,6 +82,10 @@ class _Packer:
         buffers = {
             v for v in find(func, Var) if isinstance(v.ty, tirx.BufferType) and _sub_byte(element_in(v))
         }
+        # TVM's reduction across threads must find its own loads; the next run of this pass takes their buffers.
+        reductions = find(func.body, Call, lambda call: op_name(call) == "tirx.tvm_thread_allreduce")
+        results = [arg for call in reductions for arg in call.args[int(call.args[0]) + 2 :]]
+        buffers -= {arg.source for arg in results if isinstance(arg, Load)}
         self.spread = {node.buffer for node in find(func.body, tirx.AllocBuffer)} - _addressed(func.body)
         self.bytes = {b: flat_view(b, "uint8", element_bits=8 if b in self.spread else None) for b in buffers}
         self.words: dict[Buffer, Buffer] = {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import tvm_ffi
@@ -9,7 +10,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir import Schedule, ScheduleError
 from tvm.target import Target
 
-from .._ir import Load, Var, find, static, uses
+from .._ir import Load, Stmt, Var, find, seq, statements, static, substitute, uses
 from ..legalize.buffers import element_in
 from ..legalize.values import bits_of, dtype_in, elements_in, formats_in, split_dtype
 
@@ -26,25 +27,53 @@ def schedule_remaining(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     if not _may_schedule(func, target):
         return func
     sch = Schedule(func)
-    root = sch.get_sblock(func.body.block.name_hint)
-    if not any(_is_untouched(sch, block) for block in sch.get_child_blocks(root)):
+    if not list(_untouched_blocks(sch)):
         return func
-    for block in sch.get_child_blocks(root):
+    for block in _untouched_blocks(sch):
         _inline(sch, block)
-    for block in sch.get_child_blocks(root):
-        if _is_untouched(sch, block):
+    for block in _untouched_blocks(sch):
+        schedule_block(sch, block, target)
+    # TVM refuses to spread out any block that reads what it writes. One that updates in place is safe.
+    sch = Schedule(sch.mod, enable_check=False)
+    for block in _untouched_blocks(sch):
+        if _updates_in_place(_nest(sch, block)):
             schedule_block(sch, block, target)
+        if target.kind.name != "llvm" and _is_untouched(sch, block):
+            sch.bind(sch.add_unit_loop((sch.get_loops(block) or [block])[0]), "threadIdx.x")
     (func,) = sch.mod.functions.values()
-    return func
+    return func if target.kind.name == "llvm" else _allocate_on_host(func)
 
 
 def schedule_block(sch: Schedule, block: Any, target: Target) -> None:
-    """Schedules the loops around one block. On a GPU they become a kernel."""
+    """Schedules the loops around one block. On a GPU they become a kernel.
+
+    If TVM cannot see that their iterations are independent, they are left for `schedule_remaining`.
+    """
     on_gpu = target.kind.name != "llvm"
+    _hide_updates(sch, block)
     if _is_elementwise(sch, block):
-        (_vectorize_on_gpu if on_gpu else _vectorize_on_cpu)(sch, block)
+        apply = _vectorize_on_gpu if on_gpu else _vectorize_on_cpu
     elif on_gpu:
-        _thread_per_output(sch, block)
+        apply = _thread_per_output
+    else:
+        return
+    try:
+        apply(sch.copy(), block)  # a refusal comes halfway through
+    except ScheduleError:
+        return
+    apply(sch, block)
+
+
+def _hide_updates(sch: Schedule, block: Any) -> None:
+    """TVM will not parallelise a block that reads its output, even just the element that it writes."""
+    node = sch.get(block)
+    own = [at for at, x in enumerate(node.reads) if any(tvm_ffi.structural_equal(x, y) for y in node.writes)]
+    if (
+        own
+        and _is_elementwise(sch, block)
+        and all(static(x.extent) == 1 for y in node.writes for x in y.region)
+    ):
+        sch.unsafe_hide_buffer_access(block, "read", own)
 
 
 def _may_schedule(func: tirx.PrimFunc, target: Target) -> bool:
@@ -55,10 +84,20 @@ def _may_schedule(func: tirx.PrimFunc, target: Target) -> bool:
     return bool(needs_one) and not launches and not func.attrs.get("tirx.is_scheduled")
 
 
+def _untouched_blocks(sch: Schedule) -> Iterator[Any]:
+    """Each is looked at when its turn comes: scheduling one block schedules those that share its loops."""
+    (func,) = sch.mod.functions.values()
+    blocks = sch.get_child_blocks(sch.get_sblock(func.body.block.name_hint))
+    return (block for block in blocks if _is_untouched(sch, block))
+
+
+def _nest(sch: Schedule, block: Any) -> Stmt:
+    return sch.get((sch.get_loops(block) or [block])[0])
+
+
 def _is_untouched(sch: Schedule, block: Any) -> bool:
     """Whether the block's loop nest is as a definition writes it."""
-    loops = sch.get_loops(block)
-    nest = sch.get(loops[0] if loops else block)
+    nest = _nest(sch, block)
     plain = all(loop.kind == tirx.ForKind.SERIAL and not loop.annotations for loop in find(nest, tirx.For))
     bindings = [value for realize in find(nest, s_tir.SBlockRealize) for value in realize.iter_values]
     return plain and all(len(set(find(value, Var))) <= 1 for value in bindings)
@@ -69,8 +108,7 @@ def _is_elementwise(sch: Schedule, block: Any) -> bool:
     node, loops = sch.get(block), _perfect_nest(sch, block)
     if not loops or not isinstance(sch.get(loops[-1]).body, s_tir.SBlockRealize):
         return False
-    statements = list(node.body.seq) if isinstance(node.body, tirx.SeqStmt) else [node.body]
-    straight = all(isinstance(stmt, tirx.Bind | tirx.BufferStore) for stmt in statements)
+    straight = all(isinstance(stmt, tirx.Bind | tirx.BufferStore) for stmt in statements(node.body))
     return straight and not node.alloc_buffers and all(_is_spatial(sch.get(loop)) for loop in loops)
 
 
@@ -122,7 +160,7 @@ def _vectorize_on_gpu(sch: Schedule, block: Any) -> None:
 
 def _gpu_lanes(block: s_tir.SBlock) -> int:
     """As many as make the widest streamed element one full access."""
-    accesses = _accesses(block)
+    accesses = _accesses(block.body)
     if any(split_dtype(dtype_in(buffer.ty))[1] > 1 for buffer, _ in accesses):
         return 1
     streamed = [buffer for buffer, indices in accesses if uses(indices, block.iter_vars[-1].var)]
@@ -136,7 +174,7 @@ def _gpu_lanes(block: s_tir.SBlock) -> int:
 
 def _vectorize_on_cpu(sch: Schedule, block: Any) -> None:
     node, loops = sch.get(block), sch.get_loops(block)
-    if any(split_dtype(dtype_in(buffer.ty))[1] > 1 for buffer, _ in _accesses(node)):
+    if any(split_dtype(dtype_in(buffer.ty))[1] > 1 for buffer, _ in _accesses(node.body)):
         return
     extents = [static(sch.get(loop).extent) for loop in loops]
     small = None not in extents and math.prod(filter(None, extents)) <= CPU_TASK
@@ -150,8 +188,8 @@ def _vectorize_on_cpu(sch: Schedule, block: Any) -> None:
     sch.vectorize(vector)
 
 
-def _accesses(block: s_tir.SBlock) -> list[tuple[Any, list[Any]]]:
-    nodes = find(block.body, (Load, tirx.BufferStore))
+def _accesses(root: Stmt) -> list[tuple[Any, list[Any]]]:
+    nodes = find(root, (Load, tirx.BufferStore))
     return [(node.source if isinstance(node, Load) else node.buffer, list(node.indices)) for node in nodes]
 
 
@@ -171,10 +209,42 @@ def _thread_per_output(sch: Schedule, block: Any) -> None:
     nest = _perfect_nest(sch, block)
     spatial = [loop for loop in nest if _is_spatial(sch.get(loop))]
     if spatial:
-        with contextlib.suppress(ScheduleError):  # the iterations depend on each other after all
-            sch.reorder(*spatial, *(loop for loop in nest if loop not in spatial))
-            grid, threads = sch.split(sch.fuse(*spatial), [None, THREADS])
-            sch.bind(grid, "blockIdx.x")
-            sch.bind(threads, "threadIdx.x")
-            return
-    sch.bind(sch.add_unit_loop((sch.get_loops(block) or [block])[0]), "threadIdx.x")
+        sch.reorder(*spatial, *(loop for loop in nest if loop not in spatial))
+        grid, threads = sch.split(sch.fuse(*spatial), [None, THREADS])
+        sch.bind(grid, "blockIdx.x")
+        sch.bind(threads, "threadIdx.x")
+
+
+def _updates_in_place(nest: Stmt) -> bool:
+    """Whether a nest touches each buffer that it writes at one and the same index throughout."""
+    realizes = find(nest, s_tir.SBlockRealize)
+    if not realizes or any(r.block.match_buffers or find(r.block.body, tirx.Evaluate) for r in realizes):
+        return False
+    axes = {
+        axis.var: value
+        for r in realizes
+        for axis, value in zip(r.block.iter_vars, r.iter_values, strict=True)
+    }
+    written = {store.buffer: substitute(store.indices, axes) for store in find(nest, tirx.BufferStore)}
+    return all(
+        tvm_ffi.structural_equal(substitute(indices, axes), written[buffer])
+        for buffer, indices in _accesses(nest)
+        if buffer in written
+    )
+
+
+def _allocate_on_host(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM would move a global buffer that only one kernel uses into that kernel, which cannot allocate it."""
+    root = func.body.block
+    nests = statements(root.body)
+    pinned = [
+        b for b in root.alloc_buffers if b.scope() == "global" and sum(uses(nest, b) for nest in nests) == 1
+    ]
+    if not pinned:
+        return func
+    body = seq(*map(tirx.AllocBuffer, pinned), root.body)
+    others = [buffer for buffer in root.alloc_buffers if buffer not in set(pinned)]
+    block = s_tir.SBlock(
+        [], root.reads, root.writes, root.name_hint, body, None, others, root.match_buffers, root.annotations
+    )
+    return func.with_body(s_tir.SBlockRealize([], True, block))
