@@ -15,7 +15,7 @@ from .contest import Case, measure
 from .prepare import prepare
 
 # All but "basic" need a GPU and torch.
-SUITES = ("gemm", "grouped", "swiglu", "quantize", "basic")
+SUITES = ("gemm", "grouped", "swiglu", "quantize", "convert", "basic")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
