@@ -67,7 +67,7 @@ def heuristic(matmul: Matmul, target: Target) -> CpuConfig:
 
 
 def apply(sch: s_tir.Schedule, matmul: Matmul, config: CpuConfig, target: Target) -> None:
-    """`partial` sums one block of K in registers, and `total` sums the blocks in a tile that stays in cache."""
+    """`partial` sums one block of K in registers, and `total` sums those in a tile that stays in cache."""
     lanes, _ = vector_unit(target)
     depth = min(ceil_div(matmul.depth, lanes) * lanes, PROMOTION)
     blocks = stages.prepare(sch, matmul, config.rows, config.columns, depth)
@@ -78,7 +78,6 @@ def apply(sch: s_tir.Schedule, matmul: Matmul, config: CpuConfig, target: Target
     for block in (partial, total):
         _move_last(sch, block, -2)
     stages.inline_maps(sch, total)
-    stages.inline_maps(sch, blocks.out)
 
     *batch, i, j, k_tiles = sch.get_loops(total)
     tile_row, strip, i = sch.split(i, [None, config.rows // config.register_rows, config.register_rows])
@@ -111,7 +110,7 @@ def apply(sch: s_tir.Schedule, matmul: Matmul, config: CpuConfig, target: Target
 
 
 def _stage_a(sch: s_tir.Schedule, partial: Block, operand: Operand, loop: Any, lanes: int) -> None:
-    """Copies a strip as it lies, then gathers its columns: rows a power of two apart would thrash the cache."""
+    """Copies a strip as it lies, then gathers its columns: rows a power of two apart thrash the cache."""
     down, along = _dimensions(sch, partial, operand, -2)
     decoded = sch.cache_read(partial, operand.read_index, "global")
     copy = sch.cache_read(decoded, 0, "global")

@@ -7,8 +7,10 @@ from tvm import s_tir, tirx
 from tvm.target import Target
 
 from . import cpu, hopper, warp_family
+from .elementwise import schedule_remaining
 from .family import Family
 from .matmul import Matmul, recognize
+from .normalize import normalize, refuse_slow_matmuls
 
 # The first that accepts a matmul schedules it.
 FAMILIES: tuple[Family, ...] = (
@@ -30,8 +32,12 @@ def by_heuristic(family: Family, matmul: Matmul, target: Target) -> Any:
 
 def schedule_function(func: tirx.PrimFunc, target: Target, choose: Chooser = by_heuristic) -> tirx.PrimFunc:
     """Schedules each matmul with the config that `choose` gives, then the other blocks."""
+    func = normalize(func)
+    sch = None  # one for all: a new one could not prove that ragged tiles cover what the next matmul reads
     while (matmul := recognize(func)) and (family := family_for(matmul, target)):
-        sch = s_tir.Schedule(func)
+        sch = sch or s_tir.Schedule(func)
         family.apply(sch, matmul, choose(family, matmul, target), target)
         (func,) = sch.mod.functions.values()
-    return func
+    if target.kind.name != "llvm":
+        refuse_slow_matmuls(func)
+    return schedule_remaining(func, target)

@@ -141,10 +141,11 @@ def summand(stage: Stage) -> Expr | None:
         return None
     if not (stage.starts_in_place and is_zero(init.value)):
         return None
-    for own, other in ((value.a, value.b), (value.b, value.a)):
-        if isinstance(own, Load) and own.source.same_as(stage.output) and not uses(other, stage.output):
-            return other if _same(own.indices, stage.store.indices) else None
-    return None
+    own, other = value.a, value.b  # `rfactor` knows only this order
+    in_place = (
+        isinstance(own, Load) and own.source.same_as(stage.output) and _same(own.indices, stage.store.indices)
+    )
+    return other if in_place and not uses(other, stage.output) else None
 
 
 def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmul | None:
@@ -179,8 +180,8 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
         product,
         total,
         tail,
-        _operand(func, stages, product, a, row),
-        _operand(func, stages, product, b, column),
+        _operand(func, stages, product, a, row, total is product),
+        _operand(func, stages, product, b, column, total is product),
         product.extent(row),
         product.extent(column),
         tvm.sym.Analyzer().simplify(depth),
@@ -256,7 +257,9 @@ def _is_ready(func: tirx.PrimFunc, stages: list[Stage], stage: Stage, members: l
     )
 
 
-def _operand(func: tirx.PrimFunc, stages: list[Stage], product: Stage, load: Any, row: Any) -> Operand:
+def _operand(
+    func: tirx.PrimFunc, stages: list[Stage], product: Stage, load: Any, row: Any, pads_k: bool
+) -> Operand:
     (k,) = product.reduction_axes
     read_index = next(at for at, x in enumerate(product.block.reads) if x.source.same_as(load.source))
     value = load
@@ -274,11 +277,22 @@ def _operand(func: tirx.PrimFunc, stages: list[Stage], product: Stage, load: Any
         elements = _ROW_ALIGNMENT * 8 // tvm.DataType(str(source.source.dtype)).bits
         in_place = (
             not uses([*outer, *offsets], row, k)
+            and uses(down, row)
+            and all(_ends_at_edge(product, axis, source) for axis in (row, k)[: 1 + pads_k])
             and not source.source.strides
             and all(analyzer.can_prove(x % elements == 0) for x in (offsets[1], source.source.shape[-1]))
             and all(only_clips(guard, source.source, source.indices, analyzer) for guard in guards)
         )
     return Operand(str(load.source.dtype), read_index, in_place)
+
+
+def _ends_at_edge(product: Stage, axis: Any, source: Any) -> bool:
+    """Whether the padding beyond an axis lies outside the tensor, where a tensor copy gives zeros."""
+    analyzer = tvm.sym.Analyzer()
+    for other in product.block.iter_vars:
+        if not other.var.same_as(axis):
+            analyzer.bind(other.var, other.dom)
+    return only_clips(axis < product.extent(axis), source.source, source.indices, analyzer)
 
 
 def is_view(func: tirx.PrimFunc, stage: Stage) -> bool:

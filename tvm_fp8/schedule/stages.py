@@ -47,6 +47,8 @@ def prepare(sch: s_tir.Schedule, matmul: Matmul, rows: int, columns: int, depth:
     (reader,) = sch.get_consumers(product)
     if not sch.get(reader).same_as(sch.get(total if matmul.scale_block else out)):
         sch.compute_inline(reader)  # the copy that removes the padding
+    inline_maps(sch, out)
+    _hide_other_producers(sch, out, total)
     return Blocks(product, total, out)
 
 
@@ -97,6 +99,14 @@ def _inline_producers(sch: s_tir.Schedule, block: Block, test: Any) -> None:
         if not wanted:
             return
         sch.compute_inline(next(p for p in sch.get_producers(block) if sch.get(p).same_as(wanted[0])))
+
+
+def _hide_other_producers(sch: s_tir.Schedule, out: Block, total: Block) -> None:
+    """`reverse_compute_at` wants every producer under the loop, even one that has long finished."""
+    others = {x.source for block in sch.get_producers(out) for x in sch.get(block).writes}
+    others.remove(sch.get(total).writes[0].source)
+    if hidden := [at for at, region in enumerate(sch.get(out).reads) if region.source in others]:
+        sch.unsafe_hide_buffer_access(out, "read", hidden)
 
 
 def _axis_order(stage: Any) -> list[int]:
