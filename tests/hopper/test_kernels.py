@@ -13,6 +13,7 @@ from tile_cases import BLOCKS, FAST, HOPPER, ROWS, check, run, scheduled, spec
 from tvm import s_tir
 
 import tvm_fp8
+from tvm_fp8 import compiler
 from tvm_fp8.codegen.build import build
 from tvm_fp8.ops.definitions import gemm_func
 from tvm_fp8.schedule import TileConfig, hopper
@@ -39,6 +40,7 @@ CASES = {
         TileConfig(waves=2, stages=3, cluster=2, across=True, unroll=4),
     ),
     "blocks_192": (spec(n=520, **BLOCKS), TileConfig(n=192, cluster=2)),
+    "blocks_176": (spec(n=1500, **BLOCKS), TileConfig(n=176, cluster=2, across=True)),
     "blocks_both_sides": (spec(scale_a="1x128", scale_b="1x128"), TileConfig(n=96)),
     "swapped": (spec(**ROWS, **BF16, b_dtype=E5M2, bias="float32"), NARROW),
     "swapped_one_row": (spec(m=1, **FAST), replace(NARROW, n=8)),
@@ -75,7 +77,7 @@ def test_assembles_cleanly_from_its_stored_trace(name):
         json.loads(json.dumps(sch.trace.as_json(), default=int)), replayed
     )
     tvm.ir.assert_structural_equal(sch.mod, replayed.mod)
-    binary = build(replayed.mod, HOPPER).binary
+    binary = build(compiler.scheduled(replayed.mod, HOPPER), HOPPER).binary
     assert f"wgmma.mma_async.sync.aligned.m64n{config.n}k32" in binary.ptx
     assert ("multicast::cluster" in binary.ptx) == (config.cluster > 1)
     assert (binary.spilled_bytes, binary.lost_performance) == (0, [])

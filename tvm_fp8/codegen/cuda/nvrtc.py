@@ -46,6 +46,7 @@ def version() -> tuple[int, int]:
 @functools.lru_cache(maxsize=16)
 def compile_source(source: str, arch: str) -> Binary:
     nvrtc = _nvrtc()
+    source = _without_unused_traits(source)
     source = _PRELUDE + _TENSOR_MAP * ("CUtensorMap" in source) + source
     options = [f"--gpu-architecture={arch}", "-default-device", "--device-int128", "--ptxas-options=-v"]
     options += [f"-I{folder}" for folder in _include_folders()]
@@ -64,6 +65,12 @@ def compile_source(source: str, arch: str) -> Binary:
         return Binary(output("CUBIN"), output("PTX").decode().rstrip("\0"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _without_unused_traits(source: str) -> str:
+    """TVM always includes <type_traits>, which takes longer to compile than a GEMM does."""
+    lean = re.sub(r"#include <cuda/std/type_traits>\s*namespace std \{[^}]*\}", "", source, count=1)
+    return source if re.search(r"std::(?!u?int\d+_t)", lean) else lean
 
 
 def _nvrtc() -> Any:

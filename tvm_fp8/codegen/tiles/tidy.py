@@ -11,6 +11,8 @@ from . import marks
 from .kernel import Nest, analyzer_for, redirect, rewrite_loops, with_body
 from .ops import target_of
 
+_MOST_COPIED = 1024
+
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.TidyTiles")
 def tidy_tiles(func: Any, _mod: Any, _context: Any) -> Any:
@@ -20,6 +22,7 @@ def tidy_tiles(func: Any, _mod: Any, _context: Any) -> Any:
 def _tidy(nest: Stmt) -> Stmt:
     nest = _widen_fragments(nest)
     analyzer = analyzer_for(nest)
+    nest = rewrite(nest, tirx.For, lambda loop: _with_static_extent(loop, analyzer))
     tiles = [x.loop_var - x.extent for x in find(nest, tirx.For, lambda x: marks.TILE in x.annotations)]
 
     def on_or(either: Any) -> Expr:
@@ -37,6 +40,15 @@ def _tidy(nest: Stmt) -> Stmt:
 
     nest = rewrite(rewrite(nest, tirx.Or, on_or), tirx.For, on_nest)
     return redirect(nest, lambda buffer, indices: (buffer, [analyzer.simplify(x) for x in indices]))
+
+
+def _with_static_extent(loop: Any, analyzer: Any) -> Stmt:
+    """How many blocks of scales a tile touches may depend on where it starts."""
+    most = int(analyzer.const_int_bound(loop.extent).max_value)
+    if not marks.has(loop, marks.COPY) or static(loop.extent) is not None or most > _MOST_COPIED:
+        return loop
+    guarded = rewrite(loop.body, tirx.BufferStore, lambda store: when(loop.loop_var < loop.extent, store))
+    return with_body(loop, guarded, most)
 
 
 def _widen_fragments(nest: Stmt) -> Stmt:

@@ -1,5 +1,6 @@
 """Refuses a schedule that the later passes cannot lower, naming the loop and the rule."""
 
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import tvm_ffi
@@ -50,6 +51,10 @@ def verify_tiles(func: Any, _mod: Any, _context: Any) -> Any:
             _Verifier(stmt, func.attrs["target"]).run()
         elif find(stmt, tirx.AllocBuffer, lambda x: x.buffer.scope().startswith("shared")):
             raise Error("a function with a wgmma kernel cannot use shared memory elsewhere: split it in two")
+        elif isinstance(stmt, tirx.For) and not find(
+            stmt, tirx.AttrStmt, lambda x: x.attr_key == "thread_extent"
+        ):
+            refuse((stmt,), "it is bound to no thread; bind it, or let tvm_fp8.compile schedule it")
     return func
 
 
@@ -121,7 +126,7 @@ class _Verifier:
     def check_loops(self) -> None:
         path, _ = self.mmas[0]
         tiles, k_loops = _marked(path, marks.TILE), [x for x in self.loops if marks.has(x, marks.STAGES)]
-        nested = all(x.body.same_as(y) for x, y in zip(tiles, tiles[1:], strict=False))
+        nested = all(x.body.same_as(y) for x, y in pairwise(tiles))
         whole = len(tiles) == sum(marks.has(x, marks.TILE) for x in self.loops)
         require(
             len(tiles) >= 2 and tiles[0].same_as(path[0]) and nested and whole,
