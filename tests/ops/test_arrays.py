@@ -1,19 +1,22 @@
 """Arrays of each library, in each layout, on the caller's stream."""
 
 import gc
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import places
 import pytest
 import tvm
 import tvm_ffi
-from gemm_oracle import E4M3, assert_equal, integers, poison, problem, product
+from gemm_oracle import E4M3, E5M2, assert_equal, integers, poison, problem, product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from places import Place, in_each_library, with_views
 
 import tvm_fp8
 from tvm_fp8 import gemm
+from tvm_fp8.ops import cache, libraries
 from tvm_fp8.ops.arrays import Array, Device, row_major
 from tvm_fp8.ops.gemm import _gemm
 from tvm_fp8.ops.program import Operation
@@ -149,6 +152,29 @@ def test_threads_do_not_mix_their_arguments(place):
     place.put(EXPECTED)  # skips here, if it must
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, [1, 2, 4, 8]))
+
+
+@pytest.mark.parametrize("place", [places.TORCH_CPU, places.TORCH_GPU])
+def test_torch_calls_of_one_shape_are_told_apart(place):
+    """A repeated call takes a shortcut, which must notice any other difference."""
+    (a, b, *_), wide = problem((64, 64), (64, 64))
+    variants = [(place.put(a), a), (place.put(a).T, a.T), (place.put(a.astype(E5M2)), a)]
+    variants.append((embedded(place, a, *LAYOUTS["misaligned"](64, 64))[0], a))
+    for (first, _), (second, expected) in itertools.permutations(variants, 2):
+        cache.programs.clear()
+        gemm(first, place.put(b), out_dtype="float32")
+        for _ in range(2):
+            assert_equal(
+                place.get(gemm(second, place.put(b), out_dtype="float32")), product(expected, wide[1])
+            )
+
+
+def test_a_repeated_torch_call_reads_no_tensor_in_python(monkeypatch):
+    place = Place("torch", "cpu")
+    cache.programs.clear()
+    place.call(gemm, *ARGUMENTS, out_dtype="float32")
+    monkeypatch.delattr(libraries.Torch, "read")
+    assert_equal(place.call(gemm, *ARGUMENTS, out_dtype="float32"), EXPECTED)
 
 
 def test_torch_parameters_and_dtypes():

@@ -4,9 +4,12 @@
 """
 
 import contextlib
+import functools
+import math
 import numbers
+import operator
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of its dtypes)
@@ -20,6 +23,7 @@ from .arrays import ALIGNMENT, CPU, Array, Device, Shape, dtype_name, row_major
 
 Reading = tuple[Hashable, Any, Any]  # all that a plan depends on; the address; what keeps the memory alive
 Allocator = Callable[[], tuple[Any, int]]  # makes an array, and gives it with its address
+Confirmer = Callable[[Sequence[Any]], list[int] | None]  # the arguments' addresses, if they have the form
 Guard = Callable[[], contextlib.AbstractContextManager[Any]]
 
 _DEVICE_KINDS = {
@@ -33,8 +37,6 @@ _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for stream 0
 
 class Library:
     """TVM's tensors. The other libraries override what differs."""
-
-    has_views = False  # whether a result may have strides of our choosing
 
     def read(self, value: Any) -> Reading:
         address = value.data_ptr()
@@ -63,14 +65,20 @@ class Library:
         """A context that restores the caller's current device, which a TVM kernel sets and leaves."""
         return None
 
-    def result(self, value: Any, view: Array | None, first_argument: Any) -> Any:
-        """What the caller gets for an array from `allocator`, or for a view of one."""
-        return value
+    def confirmer(self, arguments: Sequence[Any]) -> Confirmer | None:
+        """A quicker way than `read` to tell that later arguments of these types have the form of these."""
+        return None
+
+    def result(self, slot: int) -> Callable[[list[Any]], Any]:
+        """From a call's arguments and allocations to what the caller gets for one of the latter."""
+        return operator.itemgetter(slot)
+
+    def viewer(self, view: Array) -> Callable[[Any], Any] | None:
+        """From an allocation to a view of it, if results of this library may have any strides."""
+        return None
 
 
 class NumPy(Library):
-    has_views = True
-
     def read(self, value: Any) -> Reading:
         writable = value.flags.writeable
         if not value.flags.aligned:  # its elements straddle their natural boundaries
@@ -92,17 +100,16 @@ class NumPy(Library):
 
         return allocate
 
-    def result(self, value: Any, view: Array | None, first_argument: Any) -> Any:
-        if view is None:
-            return value
-        return np.ndarray(view.shape, view.dtype, value, 0, [step * view.itemsize for step in view.strides])
+    def viewer(self, view: Array) -> Callable[[Any], Any] | None:
+        strides = [step * view.itemsize for step in view.strides]
+        return lambda value: np.ndarray(view.shape, view.dtype, value, 0, strides)
 
 
 class Torch(Library):
-    has_views = True
-
     def __init__(self) -> None:
         self.torch: Any = sys.modules["torch"]
+        # The helpers of torch.compile's kernels save microseconds. They are private, so we can do without.
+        self.inductor: Any = getattr(getattr(self.torch._C, "_dynamo", None), "guards", None)
 
     def read(self, value: Any) -> Reading:
         try:
@@ -119,10 +126,14 @@ class Torch(Library):
 
     def allocator(self, array: Array) -> Allocator:
         dtype, device = self._dtype(array), self.torch.device(str(array.device))
-        empty, shape, strides = self.torch.empty_strided, array.shape, row_major(array.shape)
+        layout = (array.shape, row_major(array.shape))
+        if quick := getattr(self.inductor, f"_empty_strided_{array.device.kind}", None):
+            empty = functools.partial(quick, *layout, dtype)  # on the current device, which `guard` sets
+        else:
+            empty = functools.partial(self.torch.empty_strided, *layout, dtype=dtype, device=device)
 
         def allocate() -> tuple[Any, int]:
-            value = empty(shape, strides, dtype=dtype, device=device)  # parses faster than `torch.empty`
+            value = empty()
             return value, value.data_ptr()
 
         return allocate
@@ -136,8 +147,32 @@ class Torch(Library):
             return None
         return lambda: self.torch.cuda.device(device.number)
 
-    def result(self, value: Any, view: Array | None, first_argument: Any) -> Any:
-        return value if view is None else value.view(self._dtype(view)).as_strided(view.shape, view.strides)
+    def confirmer(self, arguments: Sequence[Any]) -> Confirmer | None:
+        slots = [slot for slot, x in enumerate(arguments) if x is not None]
+        tensors = [arguments[slot] for slot in slots]
+        plain = (self.torch.Tensor, self.torch.nn.Parameter)
+        if not hasattr(self.inductor, "TensorGuards") or any(
+            type(x) not in plain or x.data_ptr() % ALIGNMENT for x in tensors
+        ):
+            return None
+        same_form = self.inductor.TensorGuards(  # dtype, device, sizes and strides
+            *tensors,
+            dynamic_dims_sizes=[[*x.shape] for x in tensors],
+            dynamic_dims_strides=[[*x.stride()] for x in tensors],
+        ).check
+        present = operator.itemgetter(*slots) if len(slots) > 1 else lambda values: values[:1]
+
+        def confirm(values: Sequence[Any]) -> list[int] | None:
+            if not same_form(*present(values)):
+                return None
+            addresses = [0 if x is None else x.data_ptr() for x in values]
+            return addresses if math.gcd(ALIGNMENT, *addresses) == ALIGNMENT else None
+
+        return confirm
+
+    def viewer(self, view: Array) -> Callable[[Any], Any] | None:
+        dtype = self._dtype(view)
+        return lambda x: (x if x.dtype == dtype else x.view(dtype)).as_strided(view.shape, view.strides)
 
     def _dtype(self, array: Array) -> Any:
         if not hasattr(self.torch, array.dtype):
@@ -172,12 +207,15 @@ class DLPack(Library):
 
         return waiting
 
-    def result(self, value: Any, view: Array | None, first_argument: Any) -> Any:
-        if hasattr(first_argument, "__array_namespace__"):
-            home = first_argument.__array_namespace__()
-        else:
-            home = sys.modules.get(type(first_argument).__module__.partition(".")[0])
-        return home.from_dlpack(value) if hasattr(home, "from_dlpack") else value
+    def result(self, slot: int) -> Callable[[list[Any]], Any]:
+        def in_kind(values: list[Any]) -> Any:
+            if hasattr(values[0], "__array_namespace__"):
+                home = values[0].__array_namespace__()
+            else:
+                home = sys.modules.get(type(values[0]).__module__.partition(".")[0])
+            return home.from_dlpack(values[slot]) if hasattr(home, "from_dlpack") else values[slot]
+
+        return in_kind
 
 
 class Number(Library):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import operator
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
@@ -19,7 +20,7 @@ from .arrays import CPU, Array
 from .libraries import BY_TYPE, Library, as_numpy
 from .plan import Number, Plan, Step, target_of
 
-_MOST_PROGRAMS = 4096  # one a distinct M, say; planning again takes well under a millisecond
+_MOST_PROGRAMS = 8192  # one or two a distinct M, say; planning again takes well under a millisecond
 _set_stream = tvm_ffi.core._env_set_current_stream  # `use_raw_stream` without its microseconds
 
 # TVM prepares a GPU kernel during its first launch, and lets another thread launch it half-prepared.
@@ -59,28 +60,35 @@ class Operation:
         self.names = list(inspect.signature(planner).parameters)[1:]
 
     def __call__(self, arrays: Sequence[Any], options: tuple[Hashable, ...] = ()) -> Any:
-        try:
-            readings = [BY_TYPE[type(value)].read(value) for value in arrays]
-        except KeyError:
-            readings = self._read(arrays)
-        forms, addresses, _owners = zip(*readings)  # noqa: B905 (a keyword would cost 100 ns)
         if (note := _rehearsing.get()) is not None:
+            forms, addresses, _owners = zip(*self._read(arrays), strict=True)
             return self._program(forms, options, note).run(arrays, [*addresses])
-        key = (self, forms, options)
-        # A program has one set of arguments, so it leaves the cache while it runs: other threads plan anew.
+        # A program has one set of kernel arguments, so each thread has its own.
+        call = (self, threading.get_ident(), options)
+        # The shortcut: guess the form from the main shapes, and have the library confirm it in one step.
         try:
-            program = cache.programs.pop(key, None)
+            guess = (call, arrays[0].shape, arrays[len(arrays) > 1].shape, *map(type, arrays))
+            shortcut = cache.programs.get(guess)
+        except (AttributeError, RuntimeError, TypeError):  # the long way says what is wrong
+            guess = shortcut = None
+        if shortcut is not None and (confirmed := shortcut[0](arrays)):
+            return shortcut[1].run(arrays, confirmed)
+
+        forms, addresses, _owners = zip(*self._read(arrays), strict=True)
+        try:
+            program = cache.programs.get((call, forms))
         except TypeError:
             raise Error(f"the options {options} should be plain strings, numbers or tuples") from None
-        if program is None:
-            if len(cache.programs) >= _MOST_PROGRAMS:
-                cache.programs.clear()
-            program = self._program(forms, options, cache.load)
-            with _first_launch if program.on_gpu else contextlib.nullcontext():
-                result = program.run(arrays, [*addresses])
-        else:
+        if program is not None:
+            return program.run(arrays, [*addresses])
+        program = self._program(forms, options, cache.load)
+        with _first_launch if program.on_gpu else contextlib.nullcontext():
             result = program.run(arrays, [*addresses])
-        cache.programs[key] = program
+        if len(cache.programs) >= _MOST_PROGRAMS:
+            cache.programs.clear()
+        cache.programs[call, forms] = program
+        if guess is not None and (confirm := program.library.confirmer(arrays)):
+            cache.programs[guess] = (confirm, program)
         return result
 
     def plan(
@@ -105,7 +113,12 @@ class Operation:
         return plan, self.planner(plan, *arrays, *options)
 
     def _read(self, arrays: Sequence[Any]) -> list[libraries.Reading]:
-        return [libraries.library_of(x, name).read(x) for x, name in zip(arrays, self.names, strict=False)]
+        try:
+            return [BY_TYPE[type(x)].read(x) for x in arrays]
+        except KeyError:
+            return [
+                libraries.library_of(x, name).read(x) for x, name in zip(arrays, self.names, strict=False)
+            ]
 
     def _describe(self, forms: Sequence[Any]) -> list[Array | Number | None]:
         def describe(slot: int, form: Any) -> Array | Number | None:
@@ -134,30 +147,32 @@ class Program:
         results = [result] if isinstance(result, Array) else result
         self.results = [self._result(plan, array) for array in results]
         self.allocators = [library.allocator(array) for array in plan.allocations]
+        # `out` meets `other` if the distance between their addresses lies strictly between the bounds.
         self.apart = [
-            (out, *out.span, other, *other.span)
+            (out.slot, other.slot, out.span[0] - other.span[1], out.span[1] - other.span[0])
             for out in plan.written
             for other in arguments
             if other.slot != out.slot and out.size and other.size
         ]
+        self.names = {array.slot: array.name for array in arguments}
+        self.addresses: list[Any] = []  # of the call in progress
         self.fields: list[tuple[_DLTensor, int]] = []  # each with the slot whose address it takes
         self.steps = [self._step(step, plan.target, load) for step in plan.steps + plan.last_steps]
         self.stream = library.stream(plan.device)
         self.on_gpu = plan.device != CPU
+        self.device = (tvm_ffi.device(*plan.device).dlpack_device_type(), plan.device.number)
         guard = library.guard(plan.device)
         self.run = self._run if guard is None else functools.partial(self._run_within, guard)
-        self.device = (tvm_ffi.device(*plan.device).dlpack_device_type(), plan.device.number)
 
     def _run_within(self, guard: libraries.Guard, arguments: Sequence[Any], addresses: list[Any]) -> Any:
         with guard():
             return self._run(arguments, addresses)
 
     def _run(self, arguments: Sequence[Any], addresses: list[Any]) -> Any:
-        for out, start, end, other, other_start, other_end in self.apart:
-            distance = addresses[other.slot] - addresses[out.slot]
-            if start < distance + other_end and distance + other_start < end:
-                raise Error(f"`{out.name}` overlaps `{other.name}` in memory: give it memory of its own")
-        values = [*arguments]
+        for out, other, low, high in self.apart:
+            if low < addresses[other] - addresses[out] < high:
+                raise Error(f"`{self.names[out]}` overlaps `{self.names[other]}`: give it memory of its own")
+        values, self.addresses = [*arguments], addresses
         for allocate in self.allocators:
             value, address = allocate()
             values.append(value)
@@ -166,15 +181,17 @@ class Program:
             tensor.data = addresses[slot]
         if self.stream is None:
             for step in self.steps:
-                step(addresses)
+                step()
         else:
             kind, number = self.device
-            previous = _set_stream(kind, number, self.stream(number))
+            stream = self.stream(number)
+            previous = _set_stream(kind, number, stream)
             try:
                 for step in self.steps:
-                    step(addresses)
+                    step()
             finally:
-                _set_stream(kind, number, previous)
+                if previous != stream:
+                    _set_stream(kind, number, previous)
         if self.single:
             return self.results[0](values)
         return tuple([result(values) for result in self.results])
@@ -182,34 +199,28 @@ class Program:
     def _result(self, plan: Plan, array: Array) -> Callable[[list[Any]], Any]:
         whole = next((other for other in plan.allocations if other.slot == array.slot), None)
         if whole is None:  # the caller's `out`
-            return lambda values: values[array.slot]
-        view = (
-            None
-            if (array.dtype, array.shape, array.strides) == (whole.dtype, whole.shape, whole.strides)
-            else array
-        )
-        if view is not None and not self.library.has_views:
-            copy = plan.empty(array.shape, array.dtype)
-            plan.copy(*(x.view((x.size,)) if array.packed else x for x in (array, copy)))
-            return self._result(plan, copy)
-        return lambda values: self.library.result(values[array.slot], view, values[0])
+            return operator.itemgetter(array.slot)
+        if (array.dtype, array.shape, array.strides) == (whole.dtype, whole.shape, whole.strides):
+            return self.library.result(array.slot)
+        if view := self.library.viewer(array):
+            return lambda values: view(values[array.slot])
+        copy = plan.empty(array.shape, array.dtype)
+        plan.copy(*(x.view((x.size,)) if array.packed else x for x in (array, copy)))
+        return self.library.result(copy.slot)
 
-    def _step(self, step: Step, target: Target, load: Loader) -> Callable[[list[Any]], Any]:
+    def _step(self, step: Step, target: Target, load: Loader) -> Callable[[], Any]:
         action, arguments = step.action, step.arguments
         if not isinstance(action, cache.Kernel):
-            return lambda addresses: action(
-                *(
-                    as_numpy(x, addresses[x.slot]) if isinstance(x, Array) else addresses[x.slot]
-                    for x in arguments
-                )
-            )
+            return lambda: action(*map(self._on_host, arguments))
         function = load(action, target)
         pointers = [self._pointer(x) if isinstance(x, Array) else None for x in arguments]
         if None not in pointers:
-            return lambda _: function(*pointers)
-        return lambda addresses: function(
-            *(p or addresses[x.slot] for p, x in zip(pointers, arguments, strict=True))
-        )
+            return functools.partial(function, *pointers)
+        return lambda: function(*(p or self._on_host(x) for p, x in zip(pointers, arguments, strict=True)))
+
+    def _on_host(self, argument: Array | Number) -> Any:
+        address = self.addresses[argument.slot]
+        return as_numpy(argument, address) if isinstance(argument, Array) else address
 
     def _pointer(self, array: Array) -> ctypes.c_void_p:
         """A kernel takes a bare DLTensor, so any view of any library's memory costs nothing to pass."""

@@ -10,12 +10,11 @@ from pathlib import Path
 from ... import cuda_runtime
 from ...errors import Error
 from .. import arguments, doctor
-from . import report
+from . import prepare, report
 from .contest import Case, measure
-from .prepare import prepare
 
 # All but "basic" need a GPU and torch.
-SUITES = ("gemm", "grouped", "swiglu", "quantize", "convert", "basic")
+SUITES = ("gemm", "grouped", "swiglu", "quantize", "convert", "warp", "basic")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_outputs(args.json, args.chart)
     cases = _cases(args)
-    prepare(cases, not args.no_peers)
+    prepare.compile_ahead(cases, not args.no_peers)
     if args.compile_only:
         return 0
     machine, results, failures = doctor.machine(), [], {}

@@ -12,7 +12,7 @@ from ...ops.program import rehearsal
 from .contest import Case
 
 
-def prepare(cases: Sequence[Case], with_peers: bool) -> None:
+def compile_ahead(cases: Sequence[Case], with_peers: bool) -> None:
     """Failures are left for the measurement of their own case to report."""
     # Peers do not say what their caches hold, so we keep a list. If it is stale they compile later, in turn.
     listing = cache.folder() / "compiled-peers.txt"

@@ -23,6 +23,7 @@ class Operands:
     b: Any
     scale_a: Any
     scale_b: Any
+    unpadded_scale_a: Any  # column-major with no gaps, as torch wants it
 
     @classmethod
     def random(cls, mode: str, a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> "Operands":
@@ -33,7 +34,8 @@ class Operands:
             storage, strides = pitched(logical) if kind == "1x128" else (logical, None)
             scale = torch.rand(storage, device=DEVICE) + 0.5
             scales.append(scale.as_strided(logical, strides) if strides else scale)
-        return cls(a, b, *scales)
+        unpadded = scales[0].mT.clone(memory_format=torch.contiguous_format).mT if mode == "block" else None
+        return cls(a, b, scales[0], scales[1], unpadded)
 
     def __iter__(self) -> Any:
         return iter((self.a, self.b, self.scale_a, self.scale_b))
@@ -99,6 +101,6 @@ def gemm_peers(mode: str) -> dict[str, Candidate]:
         return out
 
     return {
-        "torch block-wise": Candidate(lambda x: scaled_mm(x, x.scale_a, x.scale_b.T)),
+        "torch block-wise": Candidate(lambda x: scaled_mm(x, x.unpadded_scale_a, x.scale_b.T)),
         "DeepGEMM": Candidate(deep, compiles=has_deep_gemm()),
     }
