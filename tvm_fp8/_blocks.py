@@ -114,7 +114,7 @@ def make_nest(
     body: Callable[..., Stmt],
     start: Callable[..., Expr] | None = lambda *_: 0,
 ) -> Stmt:
-    """A nest over these extents; `body` takes the axes. So does `start`, which gives a reduction's first value."""
+    """A nest over these extents. `body` takes the axes, as does `start`, a reduction's first value."""
     extents = [cast("int64", e) if isinstance(e, int) else e for e in (*spatial, *reduce)]
     kinds = [tirx.IterVar.DataPar] * len(spatial) + [tirx.IterVar.CommReduce] * len(reduce)
     loops = [tirx.Var(f"i{at}", dtype_of(e)) for at, e in enumerate(extents)]

@@ -56,7 +56,8 @@ def lower_tiles(func: Any, _mod: Any, _context: Any) -> Any:
 
 def _vectorize(loop: Any) -> Stmt:
     """TVM runs a vector loop lane by lane if a guard depends on the lane. Here only a tile's edge does."""
-    lane, assumed = loop.loop_var, []
+    lane = loop.loop_var
+    assumed: list[Expr] = []
 
     def rest(condition: Expr) -> Expr | None:
         parts = conjuncts(condition)

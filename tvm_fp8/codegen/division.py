@@ -7,8 +7,8 @@ from tvm import tirx
 from .._ir import Expr, Load, find, rewrite
 from ..legalize.values import constant, element_of, let, opaque
 
-# An attribute of a function whose divisors are positive normal numbers or NaN, and whose quotients are under 2^60 in size.
-# Quotients under 2^-30 may be off in their last place. The target must have fused multiply-add.
+# An attribute of a function that divides loaded values by positive normal numbers or NaN, with quotients
+# under 2^60 in size. Those under 2^-30 may be off in their last place.
 SHARED_DIVISOR = "fp8.shared_divisor"
 
 _TINY = 2.0**-64  # under this divisor, a remainder could underflow

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def quantize(
     whose scales are float8_e8m0fnu. `power_of_two` rounds scales up to powers of two. `transpose`
     quantizes the transpose of the last two axes. docs/quantize.md has the rest.
     """
-    block = tuple(block) if isinstance(block, list) else block  # type: ignore[unreachable]
+    block = tuple(block) if isinstance(block, list) else block
     return _quantize((x,), (dtype_name(dtype), block, power_of_two, transpose, isinstance(x, np.ndarray)))
 
 
@@ -75,7 +76,7 @@ def _quantize(
     batch, rows, columns = _as_matrices(x.shape)
     spec = ScalingSpec(
         columns,
-        (1, columns) if block in (None, ROW) else tuple(map(int, block)),
+        (1, columns) if block in (None, ROW) else (int(block[0]), int(block[1])),
         x.dtype,
         dtype,
         scale.dtype,
@@ -228,12 +229,12 @@ def _reshaped_freely(shape: Shape) -> Shape:
 
 def _merges_into_one_batch(scale: Array) -> bool:
     lead = [(n, step) for n, step in zip(scale.shape[:-2], scale.strides, strict=False) if n > 1]
-    return all(outer == n * step for (_, outer), (n, step) in zip(lead, lead[1:], strict=False))
+    return all(outer == n * step for (_, outer), (n, step) in pairwise(lead))
 
 
 def _by_block(scale: Array, q: Array, spec: ScalingSpec) -> Array:
-    """The scales as a kernel indexes them: one for each block of the 3-D `q`, repeated where they are shared."""
-    axes = [(n, step) for n, step in zip((1, 1, *scale.shape), (0, 0, *scale.strides), strict=True)]
+    """The scales as a kernel indexes them: one a block of the 3-D `q`, repeated where they are shared."""
+    axes = list(zip((1, 1, *scale.shape), (0, 0, *scale.strides), strict=True))
     batch = next((step for n, step in reversed(axes[:-2]) if n > 1), 0)
     strides = (batch, *(step if n > 1 else 0 for n, step in axes[-2:]))
     return scale.view(_block_counts(q.shape, spec.block), strides)

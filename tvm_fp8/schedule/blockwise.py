@@ -21,7 +21,8 @@ PEAK = "peak"
 RESULT = "result"
 
 MOST_THREADS = 1024
-MOST_ELEMENTS = 32 * MOST_THREADS  # of a block: a thread has 64 registers when there are that many
+_EACH = 32  # elements a thread
+MOST_ELEMENTS = _EACH * MOST_THREADS  # of a block: a thread has 64 registers when there are that many
 _THREADS = 256  # where we are free to choose
 _WARP = 32
 _CPU_LANES = 16
@@ -45,8 +46,8 @@ class BlockwiseConfig:
 
 def heuristic(size: int, vector: int, column_major: bool) -> BlockwiseConfig:
     """A config for a block of at least this many elements."""
-    # Enough loads in flight to hide memory's latency, and to share out the cost of finding the scale.
-    each = 32 if column_major or size > 16 * _WARP else 16
+    # Enough loads in flight to hide memory's latency. A warp's load should still fill whole sectors.
+    each = _EACH if column_major or size > _EACH else _EACH // 2
     threads = min(1 << (ceil_div(size, each) - 1).bit_length(), MOST_THREADS)
     blocks = _THREADS // threads if threads <= _WARP else 1
     return BlockwiseConfig(vector, threads, ceil_div(size, threads * vector), blocks, column_major)

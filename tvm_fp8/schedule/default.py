@@ -10,7 +10,8 @@ from . import cpu, hopper, warp_family
 from .elementwise import schedule_remaining
 from .family import Family
 from .matmul import Matmul, recognize
-from .normalize import normalize, refuse_slow_matmuls
+from .normalize import normalize
+from .refusal import refuse_slow_matmuls
 
 # The first that accepts a matmul schedules it.
 FAMILIES: tuple[Family, ...] = (

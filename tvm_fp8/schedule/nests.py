@@ -139,7 +139,7 @@ def restated(stage: Stage, store: Any, start: Expr | None = None) -> Stmt:
 
 
 class _Reader:
-    """Lists the stores of a nest in terms of its loops. Local variables are inlined, or get an axis a loop."""
+    """Lists a nest's stores in terms of its loops. Local variables are inlined, or get an axis a loop."""
 
     def __init__(self) -> None:
         self.expanded: list[Buffer] = []

@@ -1,7 +1,7 @@
 """Rewrites the natural spellings of a narrow matmul into the two that `recognize` knows.
 
 The rewritten sum is in float32 (int32 for integers) and is rounded once. Scales leave it: those that change
-along K go to a second stage, and the others to the tail. docs/scheduling.md lists the spellings.
+along K go to a second stage, and the others to the tail. docs/spellings.md lists the spellings.
 """
 
 import functools
@@ -29,8 +29,6 @@ from .._ir import (
     substitute,
     uses,
 )
-from ..errors import Error
-from ..formats import FORMATS
 from . import nests, terms
 from .matmul import PROMOTION, describe
 from .terms import Product
@@ -61,26 +59,15 @@ def normalize(func: tirx.PrimFunc) -> tirx.PrimFunc:
     result = nests.attach_inits(result)
     while rewritten := _rewrite_one(result):
         result, changed = rewritten, True
-    renamed = nests.one_writer_each(result)
-    matmuls = [stage for stage in plain_stages(renamed) if _as_sum(renamed, stage, nested=False)]
-    same_names = [x.name_hint for x in find(renamed, s_tir.SBlock)] == [
-        x.name_hint for x in find(func, s_tir.SBlock)
-    ]
-    return (
-        renamed
-        if changed or (matmuls and not (same_names and tvm_ffi.structural_equal(renamed, func)))
-        else func
-    )
+    if not changed and not any(_as_sum(result, stage, nested=False) for stage in plain_stages(result)):
+        return func
+    result = nests.one_writer_each(result)
+    return func if _is_same(result, func) else result
 
 
-def refuse_slow_matmuls(func: tirx.PrimFunc) -> None:
-    """For a GPU, once every matmul that can have tensor cores has them."""
-    for stage in plain_stages(func) if not func.attrs.get("tirx.is_scheduled") else ():
-        if reason := _obstacle(func, stage):
-            raise Error(
-                f'block "{stage.block.name_hint}" is an FP8 matmul that cannot use tensor cores: {reason}. '
-                "To keep it as it is, schedule it yourself"
-            )
+def _is_same(func: tirx.PrimFunc, other: tirx.PrimFunc) -> bool:
+    names = [[block.name_hint for block in find(x, s_tir.SBlock)] for x in (func, other)]
+    return names[0] == names[1] and bool(tvm_ffi.structural_equal(func, other))
 
 
 def _rewrite_one(func: tirx.PrimFunc) -> tirx.PrimFunc | None:
@@ -110,8 +97,7 @@ def _as_sum(func: tirx.PrimFunc, stage: Stage, nested: bool) -> _Sum | None:
     units = [axis for axis in stage.axes if static(stage.extent(axis)) == 1 and not uses(axes, axis)]
     if not stage.is_permutation([*axes, *units, *(x for x in stage.reduction_axes if not uses(units, x))]):
         return None
-    sliding = (x for load in find(product.operands, Load) for x in load.indices if uses(x, product.k))
-    if any(uses(index, *axes) and not find(index, Load) for index in sliding):  # a convolution
+    if terms.slides(product.operands, [product.k], axes):
         return None
     sides = [_side(stage, axes, *pair) for pair in (product.operands, product.operands[::-1])]
     if sides == [None, None] or (nested and None in sides):
@@ -140,7 +126,7 @@ def _is_canonical(found: _Sum) -> bool:
         direct
         and not (product.scales or product.block_scales or _is_empty(found))
         and str(stage.output.dtype) == _sum_dtype(product)
-        and found.row.same_as(stage.store.indices[-2])
+        and stage.store.indices[-2].same_as(found.row)
     )
 
 
@@ -178,9 +164,8 @@ class _Builder:
         self.nests: list[Stmt] = []
         self.allocated: list[Buffer] = []
         self.name, self.k = self.stage.block.name_hint, self.product.k
-        self.extents = {axis: self.stage.extent(axis) for axis in self.stage.axes} | {
-            self.k: self.product.depth
-        }
+        self.extents = {axis: self.stage.extent(axis) for axis in self.stage.axes}
+        self.extents[self.k] = self.product.depth
         stored = [index for index in self.stage.store.indices if isinstance(index, Var)]
         self.row, self.column = (self._axis("unit", 1) if x is None else x for x in (found.row, found.column))
         self.batch = [axis for axis in stored if not uses([self.row, self.column], axis)]
@@ -188,15 +173,15 @@ class _Builder:
     def build(self, start: Expr) -> None:
         product, stage = self.product, self.stage
         dtype, out = _sum_dtype(product), str(stage.output.dtype)
-        depth = static(product.depth)
+        wide, depth = "int32" if out == "int32" else "float32", static(product.depth)
         may_overflow = dtype == "int32" != out and (depth is None or depth > _SAFE_INTEGER_DEPTH)
         axes = [*self.batch, self.row, self.column]
         if product.block or may_overflow:
-            summed, term = self._partial_sums(
-                dtype, product.block or PROMOTION, "int32" if out == "int32" else "float32"
-            )
+            summed, term = self._partial_sums(dtype, product.block or PROMOTION, wide)
         else:
-            a, b = (self._operand(x, side, []) for x, side in zip(product.operands, axes[-2:], strict=True))
+            a, b = (
+                self._operand(x, side, self.k) for x, side in zip(product.operands, axes[-2:], strict=True)
+            )
             summed, term = self.k, tirx.Mul(cast(dtype, a), cast(dtype, b))
 
         in_place = tirx.BufferLoad(stage.output, stage.store.indices)
@@ -212,7 +197,6 @@ class _Builder:
             return
         value = self._define(f"{self.name}_sum", axes, term, summed)
         value = substitute(value, {x: 0 for x in axes if not uses(stage.axes, x)})
-        wide = "int32" if out == "int32" else "float32"
         value = functools.reduce(tirx.Mul, [cast(wide, x) for x in (value, *product.scales)])
         self.finish(value if is_zero(start) else tirx.Add(value, cast(wide, start)))
 
@@ -232,7 +216,7 @@ class _Builder:
             value = tirx.if_then_else(
                 k < product.depth, terms.by_block(operand, self.k, block, within, size), zero
             )
-            return cast(dtype, self._operand(value, side, [block], within))
+            return cast(dtype, self._operand(value, block, side, within))
 
         a, b = map(padded, product.operands, (self.row, self.column))
         partial = self._define(
@@ -241,22 +225,11 @@ class _Builder:
         scales = [cast(wide, terms.by_block(x, self.k, block, within, size)) for x in product.block_scales]
         return block, tirx.Mul(cast(wide, partial), functools.reduce(tirx.Mul, scales or [cast(wide, 1)]))
 
-    def _operand(self, value: Expr, side: Any, blocks: list[Any], within: Any = None) -> Expr:
+    def _operand(self, value: Expr, *inner: Any) -> Expr:
         """A load that runs over the whole of a buffer of its own."""
-        axes = [
-            *(x for x in self.batch if uses(value, x)),
-            *blocks,
-            side,
-            self.k if within is None else within,
-        ]
-        shared = all(isinstance(x, Load) for x in self.product.operands) and self.product.operands[
-            0
-        ].source.same_as(self.product.operands[1].source)
-        if (
-            isinstance(value, Load)
-            and not shared
-            and spans(value.source, value.indices, {x: self.extents[x] for x in axes})
-        ):
+        axes = [*(x for x in self.batch if uses(value, x)), *inner]
+        is_own = isinstance(value, Load) and not all(uses(x, value.source) for x in self.product.operands)
+        if is_own and spans(value.source, value.indices, {x: self.extents[x] for x in axes}):
             return value
         return self._define(f"{self.name}_operand", axes, value)
 
@@ -282,50 +255,3 @@ class _Builder:
 
         self.nests.append(make_nest(name, shape, [self.extents[axis] for axis in reduce], body))
         return result
-
-
-def _obstacle(func: tirx.PrimFunc, stage: Stage) -> str | None:
-    """Why a sum of products of FP8 values, with an axis each, is no matmul that tensor cores can do."""
-    term = terms.added(stage)
-    if term is None:
-        return None
-    for producer in reversed(plain_stages(func)):
-        if (
-            producer.is_map
-            and producer.position < stage.position
-            and str(producer.output.dtype) not in FORMATS
-        ):
-            term = producer.inline_into(term)
-    axes = [axis for axis in stage.axes if not uses(stage.reduction_axes, axis)]
-
-    def is_operand(side: Expr, other: Expr) -> bool:
-        loads = find(side, Load, lambda x: uses(x, *stage.reduction_axes))
-        return any(uses(load, axis) and not uses(other, axis) for load in loads for axis in axes)
-
-    core = term
-    while isinstance(core, tirx.Cast):
-        core = core.value
-    narrow = find(term, Load, lambda x: dtype_of(x) in FORMATS and uses(x, *stage.reduction_axes))
-    products = find(term, tirx.Mul, lambda x: is_operand(x.a, x.b) and is_operand(x.b, x.a))
-    sliding = (x for load in narrow for x in load.indices if uses(x, *stage.reduction_axes))
-    if (
-        not narrow
-        or not products
-        or not isinstance(core, tirx.Mul | tirx.Div)
-        or any(uses(x, *axes) for x in sliding)
-    ):
-        return None
-    if any(dtype_of(x) in FORMATS for x in products):
-        return 'each product is rounded to FP8: cast the operands first, as in `a.astype("float32") * b.astype("float32")`'
-    if str(stage.output.dtype) not in ("float32", "float16", "bfloat16"):
-        return f"it sums in {stage.output.dtype}: sum in float32, and cast the result"
-    if matmul := describe(func, stage):
-        blocks = f" with a scale every {matmul.scale_block} of K" if matmul.scale_block else ""
-        return (
-            f"the target has no instruction for {matmul.a.dtype} by {matmul.b.dtype}{blocks}: "
-            "convert the operands in a block of their own, or choose another target"
-        )
-    return (
-        "its term is not two operands times scales that change at most every 16 of K: "
-        "fold the rest into an operand, and round that to FP8 in a block of its own"
-    )

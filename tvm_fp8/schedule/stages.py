@@ -107,6 +107,8 @@ def _hide_other_producers(sch: s_tir.Schedule, out: Block, total: Block) -> None
     others.remove(sch.get(total).writes[0].source)
     if hidden := [at for at, region in enumerate(sch.get(out).reads) if region.source in others]:
         sch.unsafe_hide_buffer_access(out, "read", hidden)
+        sch.annotate(root(sch), KEEP, 1)  # dependencies are found anew only when the root block changes
+        sch.unannotate(root(sch), KEEP)
 
 
 def _axis_order(stage: Any) -> list[int]:

@@ -47,6 +47,12 @@ def added(stage: Stage) -> Expr | None:
     return None
 
 
+def slides(exprs: Any, summed: list[Any], axes: list[Any]) -> bool:
+    """Whether an index mixes a summed axis with another, as a convolution's does."""
+    indices = [index for load in find(exprs, Load) for index in load.indices if not find(index, Load)]
+    return any(uses(index, *summed) and uses(index, *axes) for index in indices)
+
+
 def factorize(func: tirx.PrimFunc, stage: Stage, term: Expr, nested: bool) -> Product | None:
     """With `nested`, a factor that is itself a sum adds its axis to this one's."""
     splitter = _Splitter(func, stage, nested)
@@ -117,7 +123,7 @@ def _block_of(factor: Expr, k: Expr) -> int | None:
 
 
 class _Splitter:
-    """Looks through casts and producers for narrow values, and so drops the roundings of what is made of them."""
+    """Looks through casts and producers for narrow values, and so drops the roundings on the way."""
 
     def __init__(self, func: tirx.PrimFunc, stage: Stage, nested: bool) -> None:
         self.func, self.stage, self.nested = func, stage, nested
