@@ -13,6 +13,7 @@ import tvm_ffi
 
 from .. import compiler, cuda_runtime, targets
 from ..codegen.cuda import nvrtc
+from ..codegen.rocm import toolchain
 from ..errors import Error
 from ..ops import cache, copies, workers
 
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     """Fails only if nothing can run: all but TVM and the CPU is optional."""
     print(f"{'Python':<12}ok       {platform.python_version()} on {platform.system()} {platform.machine()}")
     required = [_report("TVM", _tvm), _report("CPU", _cpu)]
-    for name, check in (("NVRTC", _nvrtc), ("GPU", _gpu), ("cache", _cache)):
+    for name, check in (("NVRTC", _nvrtc), ("GPU", _gpu), ("lld", _linker), ("cache", _cache)):
         _report(name, check)
     for module, use in _OPTIONAL.items():
         _report(module, lambda module=module, use=use: _optional(module, use))  # type: ignore[misc]
@@ -91,6 +92,12 @@ def _gpu() -> str:
     if not cuda_runtime.load():
         raise Error("TVM cannot load the CUDA 13 runtime: install this package with its `cuda` extra")
     raise Error("the driver shows no device: check nvidia-smi and CUDA_VISIBLE_DEVICES")
+
+
+def _linker() -> str:
+    if linker := toolchain.find_linker():
+        return linker
+    raise Error("optional, to link kernels for AMD GPUs: install ROCm, or Debian's lld-22")
 
 
 def _cache() -> str:
