@@ -18,7 +18,7 @@ def run(capsys, line):
 def test_the_demo_checks_a_gemm_and_names_hoppers_instructions(tmp_path):
     command = [sys.executable, "-m", "tvm_fp8", "demo"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    for word in ("correct", "GFLOP/s", "wgmma.mma_async", "e4m3.e4m3", "cp.async.bulk.tensor"):
+    for word in ("correct", "FLOP/s", "wgmma.mma_async", "e4m3.e4m3", "cp.async.bulk.tensor"):
         assert word in done.stdout
 
 

@@ -19,12 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    shape = _GPU_SHAPE if cuda_runtime.device(0) else _CPU_SHAPE
+    on_gpu = cuda_runtime.device(0) is not None
+    shape = _GPU_SHAPE if on_gpu else _CPU_SHAPE
     print("FP8 GEMM, {}×{}×{}, e4m3 with row scales into bfloat16".format(*shape))
     print(f"  on       {doctor.machine()}", flush=True)
     result = measure(Case("basic", _MODE, "demo", shape))
     print(f"  correct  within {result.error:.1e} of float64, relative to the largest value")
-    print(f"  speed    {result.seconds * 1e6:,.0f} µs, {result.flops / result.seconds / 1e9:,.0f} GFLOP/s")
+    scale, unit = (1e12, "TFLOP/s") if on_gpu else (1e9, "GFLOP/s")
+    print(f"  speed    {result.seconds * 1e6:,.0f} µs, {result.flops / result.seconds / scale:,.0f} {unit}")
     for peer, seconds in result.peers.items():
         print(f"  {peer:<8} {seconds * 1e6:,.0f} µs to decode and multiply")
 

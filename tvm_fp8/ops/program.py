@@ -67,7 +67,7 @@ class Operation:
         call = (self, threading.get_ident(), options)
         # The shortcut: guess the form from the main shapes, and have the library confirm it in one step.
         try:
-            guess = (call, arrays[0].shape, arrays[len(arrays) > 1].shape, *map(type, arrays))
+            guess: Hashable = (call, arrays[0].shape, arrays[len(arrays) > 1].shape, *map(type, arrays))
             shortcut = cache.programs.get(guess)
         except (AttributeError, RuntimeError, TypeError):  # the long way says what is wrong
             guess = shortcut = None
