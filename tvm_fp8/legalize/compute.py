@@ -7,14 +7,16 @@ operation rounds by itself, so a result does not depend on what is kept in regis
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from tvm import tirx
 from tvm.tirx import Select
 
-from .._ir import Call, Expr, Load, op_name, rewrite
+from .._ir import Call, Expr, Load, Var, op_name, rewrite
 from ..formats import FORMATS
 from . import software
 from .support import emulated_types
+from .tables import TABULATED, look_up
 from .values import (
     REINTERPRET,
     bits_of,
@@ -29,20 +31,18 @@ from .values import (
     let,
     opaque,
     to_bits,
+    vector,
 )
 
-_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod)
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _EXTREMES = {tirx.Min: tirx.LT, tirx.Max: tirx.GT}
-_DIVISIONS = (tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
-BINARY = (*_ARITHMETIC, *_COMPARISONS, *_EXTREMES, *_DIVISIONS)
-_MATH = frozenset(
-    f"tirx.{name}"
-    for name in """acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp exp10 exp2 fabs floor
-    fmod hypot isnan log log10 log1p log2 nearbyint pow round rsqrt sigmoid sin sinh sqrt tan tanh
-    trunc""".split()  # noqa: SIM905
-) | {"prim.ceil", "prim.log2"}
-_ODD = ("asin", "asinh", "atan", "atanh", "erf", "sin", "sinh", "tan", "tanh")
+BINARY = (*_ARITHMETIC, *_COMPARISONS, *_EXTREMES)
+_ODD = {f"tirx.{name}" for name in ("erf", "sin", "tanh")}
+_ROUNDING = {f"tirx.{name}" for name in ("floor", "nearbyint", "round", "trunc")} | {"prim.ceil"}
+_POWERS = {f"tirx.{name}" for name in ("exp", "exp2", "log", "log10", "pow", "rsqrt", "sqrt")} | {"prim.log2"}
+_OTHERS = {f"tirx.{name}" for name in ("atan2", "cos", "fabs", "sigmoid")}
+_IN_FLOAT32 = _ODD | _ROUNDING | _POWERS | _OTHERS | TABULATED.keys()
 _FLOAT64_DIGITS = 53
 
 
@@ -59,15 +59,23 @@ def legalize_compute(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return _call(node, emulated)
         return _binary(node) if element_of(node.a) in emulated else node
 
+    func = _widen_scalar_parameters(func)
     return func.with_body(rewrite(func.body, (tirx.Cast, Call, *BINARY), rule))
+
+
+def _widen_scalar_parameters(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM's calling convention has no narrow scalars: a caller passes a float, and the function rounds it."""
+    wide = {param: Var(param.name, "float32") for param in func.params if format_of(param)}
+    if not wide or "global_symbol" not in func.attrs:
+        return func
+    body = rewrite(func.body, Var, lambda var: convert(element_of(var), wide[var]) if var in wide else var)
+    return tirx.PrimFunc([wide.get(param, param) for param in func.params], body, func.ret_type, func.attrs)
 
 
 def constant_bits(literal: tirx.FloatImm) -> Expr:
     """The bits of a narrow literal, whose value TVM keeps unrounded."""
     if fmt := format_of(literal):
         return tirx.const(fmt.code(literal.value), "uint8")
-    import ml_dtypes
-
     return tirx.const(int(np.array(literal.value).astype(ml_dtypes.bfloat16).view("uint16")), "uint16")
 
 
@@ -100,24 +108,45 @@ def _once(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
 
 
 def _call(call: Any, emulated: set[str]) -> Expr:
-    name = op_name(call)
+    name, element = op_name(call), element_of(call)
     if name == REINTERPRET:
         return _reinterpret(call, emulated)
-    if (name != "tirx.fma" and name not in _MATH) or element_of(call.args[0]) not in emulated:
+    if not (name in _IN_FLOAT32 or name in _FORMULAS) or element_of(call.args[0]) not in emulated:
         return call
-    element, args = element_of(call), [_widen(arg) for arg in call.args]
-    if name == "tirx.fma":
-        a, b, c = (opaque(convert("float64", arg)) for arg in args)
-        return _narrow(element, tirx.Add(tirx.Mul(a, b), c))
-    if name == "tirx.isnan":
-        return tirx.Not(let(args[0], is_number))
+    if name in TABULATED and element in FORMATS:
+        as_bytes = Call(REINTERPRET, call.args, ret_ty=vector("uint8", lanes_of(call)))
+        code = look_up(name, FORMATS[element], _reinterpret(as_bytes, emulated))
+        return _reinterpret(Call(REINTERPRET, [code], ret_ty=call.ty), emulated)
+    first, *others = map(_widen, call.args)
 
-    def apply(first: Expr) -> Expr:
-        result = Call(call.op, [first, *args[1:]], ret_ty=first.ty)
-        keeps_zero = name.removeprefix("tirx.") in _ODD  # some of TVM's own approximations lose its sign
-        return Select(_compare(tirx.EQ, first, constant(first, 0)), first, result) if keeps_zero else result
+    def apply(x: Expr) -> Expr:
+        if name in _FORMULAS:
+            return _FORMULAS[name](x, *others)
+        result = Call(call.op, [x, *others], ret_ty=x.ty)
+        # Some of TVM's own approximations lose the sign of zero.
+        return Select(_compare(tirx.EQ, x, constant(x, 0)), x, result) if name in _ODD else result
 
-    return _narrow(element, let(args[0], apply))
+    result = let(first, apply)
+    return _narrow(element, result) if element in emulated else result
+
+
+def _exact(value: Expr) -> Expr:
+    return opaque(convert("float64", value))
+
+
+def _hypot(a: Expr, b: Expr) -> Expr:
+    squares = [let(_exact(x), lambda x: x * x) for x in (a, b)]
+    return tirx.sqrt(squares[0] + squares[1])
+
+
+# What some target lacks, or would round twice.
+_FORMULAS: dict[str, Callable[..., Expr]] = {
+    "tirx.copysign": lambda a, b: from_bits("float32", to_bits(a) << 1 >> 1 | to_bits(b) >> 31 << 31),
+    "tirx.fma": lambda a, b, c: tirx.Add(tirx.Mul(_exact(a), _exact(b)), _exact(c)),
+    "tirx.fmod": lambda a, b: tirx.Mod(a, opaque(b)),
+    "tirx.hypot": _hypot,
+    "tirx.isnan": lambda a: tirx.Not(is_number(a)),
+}
 
 
 def _reinterpret(call: Any, emulated: set[str]) -> Expr:

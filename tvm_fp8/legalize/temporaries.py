@@ -13,6 +13,8 @@ from .._ir import Call, Expr, Stmt, Var, dtype_of, find, op_name, rewrite, seq
 from .buffers import flattened
 from .values import IF_THEN_ELSE, bare, element_of
 
+_ON_THE_STACK = {"disable_lower_builtin": tirx.const(1)}
+
 
 def spill_lets(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def rule(stmt: Stmt) -> Stmt:
@@ -33,7 +35,7 @@ def _spill(root: Any, before: list[Stmt], loads: dict[Expr, Expr] | None = None)
 
     def temporary(name: str, value: Expr) -> Any:
         buffer = tirx.decl_buffer([1], dtype_of(value), name, scope="local", layout=None)
-        before.append(tirx.AllocBuffer(buffer))
+        before.append(tirx.AllocBuffer(buffer, annotations=_ON_THE_STACK))
         return buffer
 
     def let(node: tirx.Let, mutator: Any) -> Expr:
