@@ -17,6 +17,7 @@ def _kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if "TVM_FP8_CACHE_DIR" not in os.environ:
             patch.setenv("TVM_FP8_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("TVM_FP8_RECORDS", str(tmp_path_factory.mktemp("records")))
         yield
 
 

@@ -17,6 +17,7 @@ _FUNCTIONS = {
     "quantize": ".ops.quantize",
     "dequantize": ".ops.quantize",
     "warm": ".ops.warm",
+    "explain": ".ops.tuning",
 }
 _MODULES = ("codegen", "legalize", "schedule", "tensor_intrin")
 

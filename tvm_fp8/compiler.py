@@ -1,5 +1,9 @@
 """`compile` and `assembly`: schedule what is unscheduled, then build."""
 
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
 import tvm
 from tvm import tirx
 from tvm.target import Target
@@ -7,30 +11,59 @@ from tvm.target import Target
 from . import targets
 from .codegen import build
 from .errors import Error
-from .schedule.default import schedule_function
+from .tuning import lookup
 
 Module = tirx.PrimFunc | tvm.IRModule
+T = TypeVar("T")
 
 
 def compile(mod: Module, target: str | Target | None = None) -> tvm.runtime.Executable:
-    """Builds a PrimFunc or an IRModule. Functions that have no schedule are given one."""
-    resolved = targets.target(target)
-    return tvm.runtime.Executable(build.build(scheduled(mod, resolved), resolved).module)
+    """Builds a PrimFunc or an IRModule. Functions that have no schedule are given one.
+
+    A matmul's config comes from the user's tuning records, else the shipped ones, else the heuristic.
+    """
+    return tvm.runtime.Executable(_built(build.build, mod, targets.target(target)).module)
 
 
 def assembly(mod: Module, target: str | Target | None = None) -> str:
     """The same build as text: PTX, AMDGCN or host assembly. Needs no GPU."""
-    resolved = targets.target(target)
-    return build.assembly(scheduled(mod, resolved), resolved)
+    return _built(build.assembly, mod, targets.target(target))
 
 
 def scheduled(mod: Module, target: Target) -> tvm.IRModule:
+    return scheduled_with_choices(mod, target)[0]
+
+
+def scheduled_with_choices(
+    mod: Module, target: Target, sources: lookup.Sources = lookup.sources
+) -> tuple[tvm.IRModule, list[lookup.Choice]]:
+    mod, functions, choices = as_module(mod), {}, []
+    for name, func in mod.functions.items():
+        functions[name], made = lookup.schedule(func, target, sources)
+        choices += made
+    return tvm.IRModule(functions, attrs=mod.attrs), choices
+
+
+def as_module(mod: Module) -> tvm.IRModule:
     if isinstance(mod, tirx.PrimFunc):
         name = mod.attrs.get("global_symbol", "main")
-        mod = tvm.IRModule({name: mod.with_attr("global_symbol", name)})
+        return tvm.IRModule({name: mod.with_attr("global_symbol", name)})
     if not isinstance(mod, tvm.IRModule):
         raise Error(
             f"cannot compile a {type(mod).__name__}: pass a PrimFunc or an IRModule (a Schedule's `.mod`)"
         )
-    functions = {name: schedule_function(func, target) for name, func in mod.functions.items()}
-    return tvm.IRModule(functions, attrs=mod.attrs)
+    return mod
+
+
+def _built(make: Callable[[tvm.IRModule, Target], T], mod: Module, target: Target) -> T:
+    """A record may come from another release or another epilogue, and must never stop a build."""
+    module, choices = scheduled_with_choices(mod, target)
+    try:
+        return make(module, target)
+    except Error as error:
+        if not (recorded := [choice for choice in choices if choice.source in ("user", "shipped")]):
+            raise
+        result = make(scheduled_with_choices(mod, target, tuple)[0], target)
+        message = f"used the heuristic, since a tuning record does not build ({recorded[0]}): {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return result

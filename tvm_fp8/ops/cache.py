@@ -24,9 +24,11 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm.s_tir.meta_schedule.database import MemoryDatabase
 from tvm.target import Target
 
 from .. import _ir
+from ..tuning import folders
 from .arrays import ALIGNMENT
 
 FOLDER_VARIABLE = "TVM_FP8_CACHE_DIR"
@@ -95,6 +97,7 @@ def path(kernel: Kernel, target: Target) -> Path:
         (define.__module__, define.__qualname__, kernel.arguments),
         _digest(Path(inspect.getfile(define))),
         _package_digest(),  # with the arguments and the target, this settles the heuristic's schedule
+        _user_records(kernel, target),
         str(target),
         (tvm.__version__, tvm_ffi.__version__, platform.system(), platform.machine()),
         _nvrtc_version() if target.kind.name == "cuda" else None,
@@ -102,11 +105,17 @@ def path(kernel: Kernel, target: Target) -> Path:
     return folder() / f"{define.__name__}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.zip"
 
 
+def _user_records(kernel: Kernel, target: Target) -> object:
+    """Only those that could serve this kernel, so that tuning one shape recompiles few others."""
+    k = getattr(kernel.arguments[0], "k", None) if kernel.arguments else None
+    return k and folders.fingerprint(target, k)
+
+
 def compile_entry(kernel: Kernel, target: Target) -> bytes:
     from .. import compiler  # a process that finds all its kernels on disk never imports the compiler
 
     func = _with_our_alignment(kernel.func()) if target.kind.name == "llvm" else kernel.func()
-    with tvm.transform.PassContext():  # not the caller's, which is no part of the key
+    with tvm.transform.PassContext(), MemoryDatabase():  # not the caller's, which are no part of the key
         module = compiler.compile(func, target).mod
     entry = io.BytesIO()
     with zipfile.ZipFile(entry, "w") as archive:

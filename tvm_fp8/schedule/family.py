@@ -21,3 +21,7 @@ class Family:
     heuristic: Callable[[Matmul, Target], Any]
     # Schedules the matmul's blocks and its tail. Other blocks are left to the caller.
     apply: Callable[[s_tir.Schedule, Matmul, Any, Target], None]
+    # Why a config cannot be built, or None. Without it, a tuning record must be in `space`.
+    objection: Callable[[Matmul, Any, Target], str | None] | None = None
+    # A config's time, in any unit. The search starts where it is low.
+    estimate: Callable[[Matmul, Any, Target], float] | None = None
