@@ -11,6 +11,7 @@ _FUNCTIONS = {
     "target": ".targets",
     "compile": ".compiler",
     "assembly": ".compiler",
+    "save_code_object": ".code_objects",
     "gemm": ".ops.gemm",
     "grouped_gemm": ".ops.gemm",
     "swiglu_gemm": ".ops.swiglu",

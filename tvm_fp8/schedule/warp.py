@@ -67,7 +67,6 @@ def apply(
     if promoted:
         sch.compute_at(product, k_tiles, preserve_unit_loops=True)
     sch.reverse_compute_at(out, warp_column, preserve_unit_loops=True)
-    stages.inline_maps(sch, out)
     if matmul.scale_block:
         stages.inline_maps(sch, total)
     for block in [product] + [total] * promoted:

@@ -1,6 +1,8 @@
 """Which warp-level instruction and which tiles suit a matmul."""
 
-from itertools import product
+from collections.abc import Iterator
+from itertools import groupby, product
+from math import prod
 
 from tvm import s_tir
 from tvm.target import Target
@@ -21,18 +23,23 @@ _DEPTHS = (32, 64, 128, 256)
 _WARPS = ((1, 1), (1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (1, 8), (2, 4), (4, 2))
 _MOST_SUMS = 128  # registers of a thread that may hold accumulators, of the 255 that it can have
 _MOST_HELD = 48  # registers that may carry a stage, where copies are not asynchronous
+_MOST_PRODUCTS = 128  # matrix instructions in the unrolled loop: more only make compilation slow
 _REGISTER = 4  # bytes
 
 # The cost model, in cycles of one multiprocessor. It has to rank configs, not to predict times.
-_PRODUCTS_A_CYCLE = 4096  # of 8-bit operands
+_PRODUCTS_A_CYCLE = 2048  # of 8-bit operands
 _SHARED_BYTES_A_CYCLE = 128
-_L2_BYTES_A_CYCLE = 28
+_L2_BYTES_A_CYCLE = 40
 _DRAM_BYTES_A_CYCLE = 13
 _LATENCY = 1200  # of a stage's copy
 _STAGE_OVERHEAD = 120  # of its barrier, and of the first loads after it
 _REGISTER_FILE = 64 * 1024
 _OTHER_REGISTERS = 80
 _SCHEDULERS = 4  # fewer warps than these leave tensor cores idle
+_STEPS_A_CYCLE = 0.35  # instructions of one warp, which mostly wait for each other
+_STEPS_A_WORD = {"": 0.25, "float16": 4, "bfloat16": 10}  # to load a word, by what it is widened to
+_STEPS_TO_COPY_A_WORD = 0.75
+_IMPERFECT_OVERLAP = 0.15
 
 
 def instructions(matmul: Matmul, target: Target) -> list[MatrixInstruction]:
@@ -45,28 +52,30 @@ def instructions(matmul: Matmul, target: Target) -> list[MatrixInstruction]:
 
 
 def accepts(matmul: Matmul, target: Target) -> bool:
-    return bool(space(matmul, target))
+    return any(_configs(matmul, target))
 
 
 def space(matmul: Matmul, target: Target) -> list[WarpConfig]:
-    """Saturation changes results, so it is never offered: it has to be asked for."""
-    configs = (
-        WarpConfig(rows, columns, depth, *warps, stages, at)
-        for at, row in enumerate(instructions(matmul, target))
-        if row.modifier != SATURATING
-        for rows, columns, depth, warps, stages in product(_SIDES, _SIDES, _DEPTHS, _WARPS, _stages(target))
-        if rows < 2 * max(matmul.rows, row.shape.m) and columns < 2 * max(matmul.columns, row.shape.n, 16)
-    )
-    rows = instructions(matmul, target)
-    return [c for c in configs if _misfit(matmul, c, rows[c.instruction], target) is None]
+    return list(_configs(matmul, target))
 
 
 def heuristic(matmul: Matmul, target: Target) -> WarpConfig:
-    configs, rows = space(matmul, target), instructions(matmul, target)
-    best = min(config.instruction for config in configs)
-    return min(
-        (c for c in configs if c.instruction == best), key=lambda c: _cost(matmul, c, rows[best], target)
-    )
+    """The cheapest config of the best instruction."""
+    at, configs = next(groupby(_configs(matmul, target), lambda config: config.instruction))
+    row = instructions(matmul, target)[at]
+    return min(configs, key=lambda config: _cost(matmul, config, row, target))
+
+
+def _configs(matmul: Matmul, target: Target) -> Iterator[WarpConfig]:
+    """Saturation changes results, so it is never offered: it has to be asked for."""
+    for at, row in enumerate(instructions(matmul, target)):
+        heights = [side for side in _SIDES if side < 2 * max(matmul.rows, row.shape.m)]
+        widths = [side for side in _SIDES if side < 2 * max(matmul.columns, row.shape.n, _SIDES[0])]
+        choices = product(heights, widths, _DEPTHS, _WARPS, _stages(target))
+        for rows, columns, depth, warps, stages in choices if row.modifier != SATURATING else ():
+            config = WarpConfig(rows, columns, depth, *warps, stages, at)
+            if _products(config, row) <= _MOST_PRODUCTS and _misfit(matmul, config, row, target) is None:
+                yield config
 
 
 def apply(sch: s_tir.Schedule, matmul: Matmul, config: WarpConfig, target: Target) -> None:
@@ -123,31 +132,42 @@ def _misfit(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: 
     return None
 
 
+def _products(config: WarpConfig, row: MatrixInstruction) -> int:
+    """The matrix instructions of a warp in one stage."""
+    return config.rows * config.columns * config.depth // (config.warps * prod(row.shape))
+
+
 def _cost(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: Target) -> float:
     """The time of the busiest multiprocessor: each stage waits for its slowest resource."""
     arch, units, stage = architecture(target), multiprocessors(target), _stage_bytes(config, row)
-    down, across = (
-        ceil_div(max(matmul.rows, 1), config.rows),
-        ceil_div(max(matmul.columns, 1), config.columns),
-    )
-    blocks = matmul.batches * down * across
+    down = ceil_div(max(matmul.rows, 1), config.rows)
+    blocks = max(matmul.batches * down * ceil_div(matmul.columns, config.columns), 1)
     registers = (_sums(matmul, config, row, target) + _OTHER_REGISTERS) * config.warps * arch.warp_size
-    share = ceil_div(max(blocks, 1), units)
+    share = ceil_div(blocks, units)
     resident = max(min(share, arch.shared_memory // (config.stages * stage), _REGISTER_FILE // registers), 1)
+    warps = resident * config.warps
 
-    busy = min(resident * config.warps / _SCHEDULERS, 1)
-    products = config.rows * config.columns * config.depth * itemsize(row.a.register_dtype)
-    reread = config.depth * (
-        config.rows * itemsize(row.a.dtype) * config.warps_across
-        + config.columns * itemsize(row.b.dtype) * config.warps_down
+    # Each warp loads, and perhaps widens, all that it multiplies.
+    reads = (
+        (row.a, config.rows * config.depth * config.warps_across * itemsize(row.a.dtype)),
+        (row.b, config.columns * config.depth * config.warps_down * itemsize(row.b.dtype)),
     )
+    per_word = sum(size * _STEPS_A_WORD[x.widened_to] for x, size in reads) + stage * _STEPS_TO_COPY_A_WORD
+    steps = per_word / (arch.warp_size * _REGISTER) + _products(config, row) * config.warps
+    products = config.rows * config.columns * config.depth * itemsize(row.a.register_dtype)
     fresh = config.columns * itemsize(row.b.dtype) * config.depth / down * min(blocks / units, 1)
-    compute = products / _PRODUCTS_A_CYCLE / busy, (stage + reread) / _SHARED_BYTES_A_CYCLE
-    memory = stage / _L2_BYTES_A_CYCLE, fresh / _DRAM_BYTES_A_CYCLE
-    limits = *compute, *memory, _LATENCY / (resident * (config.stages - 1))
-    # Resources overlap, but never wholly.
-    each = max(limits) + 0.15 * sum(limits) + _STAGE_OVERHEAD / resident
-    return share * (ceil_div(max(matmul.depth, 1), config.depth) * each + _LATENCY / resident)
+    limits = (
+        products / _PRODUCTS_A_CYCLE / min(warps / _SCHEDULERS, 1),
+        steps / min(warps * _STEPS_A_CYCLE, _SCHEDULERS),
+        (stage + sum(size for _, size in reads)) / _SHARED_BYTES_A_CYCLE,
+        stage / _L2_BYTES_A_CYCLE,
+        fresh / _DRAM_BYTES_A_CYCLE,
+        _LATENCY / (resident * (config.stages - 1)),
+    )
+    each = max(limits) + _IMPERFECT_OVERLAP * sum(limits) + _STAGE_OVERHEAD / resident
+    if resident == 1:  # no other block works while this one waits at a barrier or stores its tile
+        each *= 1 + _IMPERFECT_OVERLAP
+    return share * (ceil_div(matmul.depth, config.depth) * each + _LATENCY / resident)
 
 
 FAMILY = Family("warp", WarpConfig, accepts, space, heuristic, apply)

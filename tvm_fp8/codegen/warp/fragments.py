@@ -150,7 +150,8 @@ class _Distributor:
         """Where `place` starts, if the two loops step through its last two axes."""
         if len(place.indices) < 2:
             return None
-        start = place.moved(-rows.loop_var, -columns.loop_var)
+        # TVM has put zero for the variable of a loop that runs once.
+        start = place.moved(*[0 if int(f.extent) == 1 else -f.loop_var for f in (rows, columns)])
         indices = tuple(self.kernel.analyzer.simplify(index) for index in start.indices)
         return (
             None if _ir.uses(list(indices), rows.loop_var, columns.loop_var) else Place(place.buffer, indices)
@@ -203,7 +204,10 @@ class _Distributor:
             corner = self.corner(place, rows, columns)
             assert corner
             *lead, down, across = self.tile(corner, nest.outer)
-            return Place(self.fragments[place.buffer].registers, (*lead, down + i, across + j, value))
+            # TVM has cut the fragment short where the guard keeps a tile's end from being stored.
+            registers = self.fragments[place.buffer].registers
+            tile = map(tirx.min, (down + i, across + j), [extent - 1 for extent in registers.shape[-3:-1]])
+            return Place(registers, (*lead, *tile, value))
 
         # TVM shortens a loop that the whole matrix does not fill.
         ends = [f.loop_var < f.extent for f, size in ((rows, m), (columns, n)) if int(f.extent) % size]

@@ -27,7 +27,7 @@ def settle_grids(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFunc:
 
 
 def _with_host_extents(kernel: Stmt) -> Stmt:
-    """TVM bug: CommonSubexprElim binds parts of an inner launch's extent in the kernel, out of the host's reach."""
+    """TVM bug: CommonSubexprElim binds parts of an inner launch's extent where the host cannot see them."""
     bound = {bind.var: bind.value for bind in _ir.find(kernel, tirx.Bind)}
 
     def expand(launch: Any) -> Stmt:

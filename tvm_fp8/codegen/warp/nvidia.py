@@ -86,7 +86,7 @@ class Nvidia:
 
 
 def _load_matrices(tile: Place, runs: list[Run], lane: Expr) -> Stmt:
-    """A run of all lanes together is a matrix of 8 rows by 16 bytes. Eight lanes point at the rows of each."""
+    """A run of all lanes together is a matrix of 8 rows by 16 bytes. Eight lanes point at its rows."""
     loads = []
     while runs:
         count = next(n for n in (4, 2, 1) if n <= len(runs))
@@ -129,7 +129,8 @@ def _drained_wgmma(variant: str, row: MatrixInstruction, d: list[Place], a: Plac
 def _descriptor(tile: Place) -> Expr:
     panel = panel_bytes(tile.buffer)
     # The leading offset goes unused when k is innermost and swizzled.
-    fields = _SWIZZLE_CODES[panel] << _SWIZZLE_SHIFT | CORE_ROWS * panel // _UNIT << _STRIDE_SHIFT
+    offsets = CORE_ROWS * panel // _UNIT << _STRIDE_SHIFT | 1 << _LEADING_SHIFT
+    fields = tirx.const(_SWIZZLE_CODES[panel] << _SWIZZLE_SHIFT | offsets, "uint64")
     address = T.cuda.cvta_generic_to_shared(tile.address()) & tirx.const(_ADDRESS_MASK, "uint32")
     start = address // tirx.const(_UNIT, "uint32")
-    return T.uint64(fields | 1 << _LEADING_SHIFT) | start.astype("uint64")
+    return fields | start.astype("uint64")

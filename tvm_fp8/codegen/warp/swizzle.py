@@ -19,13 +19,21 @@ from .verify import CORE_ROWS, collectives, leaves, nearest_loop, shared_operand
 
 BANK_BYTES = 128  # all banks together
 PIECE = 16  # bytes
+_PANELS = (128, 64, 32, PIECE)
 STATIC_LIMIT = 48 * 1024  # of CUDA's scope "shared"
 _BY_DESCRIPTOR = "fp8.by_descriptor"  # on the allocation of every operand: whether wgmma reads it
 
 
 def panel_bytes(buffer: Buffer) -> int:
-    row = int(buffer.shape[-1]) * width(buffer)
-    return next(size for size in (128, 64, 32, PIECE) if row % size == 0)
+    row = _padded_shape(buffer)[-1] * width(buffer)
+    return next(size for size in _PANELS if row % size == 0)
+
+
+def _padded_shape(buffer: Buffer) -> tuple[int, ...]:
+    """A copy that its threads do not divide evenly leaves TVM's buffer with a ragged edge."""
+    *outer, rows, columns = map(int, buffer.shape)
+    unit = (PIECE if columns * width(buffer) <= PIECE else 2 * PIECE) // width(buffer)
+    return *outer, _ir.ceil_div(rows, CORE_ROWS) * CORE_ROWS, _ir.ceil_div(columns, unit) * unit
 
 
 def mark_operands(kernel: Kernel) -> Stmt:
@@ -52,7 +60,7 @@ class _Layout:
         # period. TVM drops such alignment when it merges allocations: we leave slack, and skip at run time.
         self.period = CORE_ROWS * self.panel if by_descriptor else 0
         self.skip = tirx.Var(f"{buffer.name}_skip", "int32")  # in pieces
-        size = prod(map(int, buffer.shape)) + self.period // width(buffer)
+        size = prod(_padded_shape(buffer)) + self.period // width(buffer)
         self.physical = new_buffer((size,), str(buffer.dtype), buffer.name, buffer.scope())
 
     def allocate(self) -> Stmt:
@@ -64,8 +72,14 @@ class _Layout:
     def index(self, kernel: Kernel, indices: list[Expr]) -> Expr:
         *lead, row, column = indices
         if isinstance(column, tirx.Ramp):
+            lanes, name = int(column.lanes), self.logical.name
+            aligned = self.piece % (lanes * width(self.logical)) == 0 and kernel.divisible(column.base, lanes)
+            if not aligned or _ir.static(column.stride) != 1:
+                raise refusal(
+                    None, f"{name} is swizzled, so a vector must lie within {self.piece} aligned bytes"
+                )
             return tirx.Ramp(self.index(kernel, [*lead, row, column.base]), column.stride, column.lanes)
-        *outer, rows, columns = map(int, self.logical.shape)
+        *outer, rows, columns = _padded_shape(self.logical)
         panel, piece = self.panel // width(self.logical), self.piece // width(self.logical)
         tile = sum(index * prod(outer[axis + 1 :]) for axis, index in enumerate(lead))
         # Simplified here, since TVM sees through no XOR: a vectorized copy must find its lanes outside it.
@@ -109,7 +123,7 @@ def _visible_address(call: Any) -> Expr:
 
     It does see an access pointer. With no flag set, ThreadSync still leaves the barriers to us.
     """
-    if not (_ir.op_name(call).endswith("address_of") and is_shared(call.args[0].source)):
+    if not (_ir.op_name(call).endswith("address_of") and call.args[0].source.scope() == "shared.dyn"):
         return call
     buffer, indices = Place.of(call.args[0])
     return buffer.access_ptr(0, offset=indices[0], extent=1) if len(indices) == 1 else call

@@ -10,7 +10,7 @@ from ... import _ir
 from ..._ir import Buffer, Stmt
 from ...targets import ARCHITECTURES, Architecture
 from ...tensor_intrin.instruction import MatrixInstruction
-from ...tensor_intrin.ops import MMA_ASYNC, MMA_SYNC
+from ...tensor_intrin.ops import MMA_SYNC
 from ...tensor_intrin.synchronous import BLOCK_COPY, LANES
 from .kernel import (
     THREAD_TAGS,
@@ -89,13 +89,9 @@ def verify(kernel: Kernel) -> Stmt:
     allocated = [x.buffer for x in _ir.find(kernel.body, tirx.AllocBuffer)]
     for stmt, above in leaves(kernel.body):
         where = nearest_loop(stmt, above)
-        if isinstance(stmt, tirx.AllocBuffer) and is_shared(stmt.buffer):
-            if stmt.buffer.scope() not in ("shared", kernel.vendor.shared_scope):
-                raise refusal(where, f'{stmt.buffer.name} must have the scope "shared" on {kernel.arch.name}')
-        if MMA_ASYNC.matches(stmt):
-            raise refusal(
-                where, "synchronous and asynchronous intrinsics are mixed in one kernel: use one kind"
-            )
+        shared = isinstance(stmt, tirx.AllocBuffer) and is_shared(stmt.buffer)
+        if shared and stmt.buffer.scope() not in ("shared", kernel.vendor.shared_scope):
+            raise refusal(where, f'{stmt.buffer.name} must have the scope "shared" on {kernel.arch.name}')
         if any(isinstance(x, tirx.AttrStmt) and x.attr_key.startswith("async_") for x in above):
             raise refusal(where, "TVM's asynchronous stages cannot feed these intrinsics: use fp8.ring")
         if is_collective(stmt):
@@ -162,8 +158,6 @@ def _check_shared(
     if len(buffer.strides):
         raise refusal(where, f"{buffer.name} is padded, but its layout is derived: remove storage_align")
     tests = (
-        (buffer.shape[-2], CORE_ROWS, "its number of rows"),
-        (buffer.shape[-1], row.shape.k, "the length of its rows"),
         (place.indices[-2], CORE_ROWS, "a tile's first row"),
         (place.indices[-1], row.shape.k, "a tile's first column"),
     )
@@ -175,6 +169,6 @@ def _check_shared(
 def _check_not_repeated(kernel: Kernel, store: Any, above: tuple[Stmt, ...], where: Any) -> None:
     """Every lane runs a loop that is bound to no thread. That is harmless unless the loop accumulates."""
     updates = _ir.find(store.value, _ir.Load, lambda load: load.source.same_as(store.buffer))
-    if updates and store.buffer.scope() != "local":
-        if not _ir.uses([*store.indices, *controls(above)], kernel.lane):
-            raise refusal(where, f"every lane would update {store.buffer.name}: bind a loop to threadIdx.x")
+    own = store.buffer.scope() == "local" or _ir.uses([*store.indices, *controls(above)], kernel.lane)
+    if updates and not own:
+        raise refusal(where, f"every lane would update {store.buffer.name}: bind a loop to threadIdx.x")

@@ -1,4 +1,4 @@
-"""Widens two of the four FP8 values in a word to a pair of 16-bit floats. Exact for every code, NaN included."""
+"""Widens two of the four FP8 values in a word to a pair of 16-bit floats. Exact for every code."""
 
 from tvm import tirx
 from tvm.script import tirx as T
