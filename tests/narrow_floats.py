@@ -52,11 +52,18 @@ def narrowed(exact, dtype):
     x = np.clip(wide(exact), -top, top)
     if dtype in SUB_BYTE:
         x = np.where(np.isnan(x), top, x)  # as the PTX ISA has it
+    if dtype == E8M0:
+        x = settled(x)
     with np.errstate(all="ignore"):
         near = x.astype("float32")
         beyond = np.nextafter(near, np.where(x > near, np.inf, -np.inf).astype("float32"))
         odd = np.where((near == x) | (near.view("uint32") % 2 == 1), near, beyond)
         return odd.astype(dtype)
+
+
+def settled(x):
+    """Older ml_dtypes rounds all of e8m0's lowest interval up. Its lower half belongs to 2**-127."""
+    return np.where((x > 2.0**-127) & (x < 1.5 * 2.0**-127), 2.0**-127, x).astype(x.dtype)
 
 
 def assert_same(actual, expected, inputs=()):

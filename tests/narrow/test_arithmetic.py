@@ -7,6 +7,7 @@ import pytest
 from narrow_floats import (
     DTYPES,
     E2M1,
+    E3M2,
     E4M3,
     E5M2,
     assert_same,
@@ -21,7 +22,7 @@ from tvm import s_tir, te, tirx
 
 
 def negated(a):
-    """`-a` multiplies by the literal −1, which TVM refuses to build for the types with a "u" in their name."""
+    """`-a` multiplies by the literal −1, which TVM refuses in the types with a "u" in their name."""
     return a * tirx.Cast(a.ty, tirx.const(-1.0)) if "u" in str(a.ty.dtype) else -a
 
 
@@ -58,6 +59,8 @@ MATH = {
     "erf": np.vectorize(math.erf),
     "floor": np.floor,
     "nearbyint": np.rint,
+    "atanh": np.arctanh,
+    "sinh": np.sinh,
 }
 
 
@@ -86,7 +89,7 @@ def test_all_operand_pairs(backend, dtype):
 
 
 @everywhere
-@pytest.mark.parametrize("dtype", [E4M3, E5M2, E2M1])
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, E3M2])
 def test_math_functions_on_all_codes(backend, dtype):
     x = codes(dtype)
     for oracle, actual in zip(MATH.values(), backend.map(list(map(call, MATH)), x), strict=True):
@@ -102,6 +105,30 @@ def test_each_step_of_an_expression_rounds_but_fma_rounds_once(backend, dtype):
     stepwise, fused = backend.map(operations, a, b, c)
     assert_same(stepwise, narrowed(wide(narrowed(wide(a) * wide(b), dtype)) + wide(c), dtype), [a, b, c])
     assert_same(fused, narrowed(wide(a) * wide(b) + wide(c), dtype), [a, b, c])
+
+
+@everywhere
+def test_math_functions_of_two_operands(backend):
+    a, b = all_pairs(E4M3)
+    oracles = {"copysign": np.copysign, "fmod": np.fmod, "hypot": np.hypot}
+
+    def binary(name):
+        return lambda x, y: tirx.call_intrin(E4M3, f"tirx.{name}", x, y)
+
+    numbers = ~np.isnan(b)  # a widened NaN has no sure sign
+    for oracle, actual in zip(oracles.values(), backend.map(map(binary, oracles), a, b), strict=True):
+        assert_same(
+            actual[numbers], narrowed(oracle(wide(a), wide(b)), E4M3)[numbers], [a[numbers], b[numbers]]
+        )
+
+
+@everywhere
+def test_a_scalar_argument_is_rounded_before_use(backend):
+    x, factor = te.placeholder((256,), E4M3), te.var("factor", E4M3)
+    func = te.create_prim_func([x, factor, te.compute((256,), lambda i: x[i] * factor)])
+    out = backend.tensor(codes(E4M3))
+    backend.compile(func)(backend.tensor(codes(E4M3)), 1.3, out)
+    assert_same(out.numpy(), narrowed(wide(codes(E4M3)) * 1.25, E4M3))
 
 
 @everywhere

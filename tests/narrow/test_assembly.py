@@ -4,6 +4,7 @@ import itertools
 import re
 
 import pytest
+import tvm
 from narrow_floats import (
     DTYPES,
     E2M1,
@@ -13,6 +14,7 @@ from narrow_floats import (
     E4M3_FNUZ,
     E5M2,
     E5M2_FNUZ,
+    E8M0,
     LANES,
     call,
     cast_to,
@@ -42,10 +44,12 @@ NATIVE = {
 }
 WIDE = ["float16", "bfloat16", "float32", "float64", "int32", "uint8"]
 MATRIX = list(itertools.product(NATIVE, DTYPES, LANES))
-# Each architecture with each format, and the lanes in turn.
-SAMPLE = [
-    (arch, dtype, LANES[(a + d) % 5]) for a, arch in enumerate(NATIVE) for d, dtype in enumerate(DTYPES)
-]
+# Each architecture, format and width at least once.
+SAMPLE = list(
+    zip(
+        NATIVE, [E8M0, E2M3, E4M3, E5M2, E3M2, E2M1, E4M3_FNUZ, E5M2_FNUZ, E4M3, E5M2], LANES * 2, strict=True
+    )
+)
 
 
 def conversions(text):
@@ -63,14 +67,20 @@ def expected_conversions(arch, *dtypes):
 
 def all_operations(dtype):
     other = E5M2 if dtype != E5M2 else E4M3
+
+    def narrow_input(k):
+        return lambda *inputs: inputs[k].astype(dtype)
+
     operations = [
         lambda a, b: (a + b) * a - b / a,
         lambda a, b: tirx.min(a, tirx.max(b, tirx.const(1.0, dtype))),
         lambda a, b: tirx.Select(a < b, call("fabs")(a), call("exp")(b)),
         lambda a, b: tirx.NE(a, b),
         lambda: tirx.const(2.0, dtype),
+        lambda a: a.source[a.indices[0] * 7 % 1000] * a.source[0],  # a gather and a broadcast
+        lambda a: tvm.ir.Call("tirx.reinterpret", [a * tirx.Cast(dtype, tirx.const(-1.0))], ret_ty="uint8"),
         *map(cast_to, [other, *WIDE]),
-        *((lambda k: lambda a, b, *rest: rest[k].astype(dtype))(k) for k in range(len(WIDE))),
+        *map(narrow_input, range(2, 2 + len(WIDE))),
     ]
     return elementwise(operations, [dtype, dtype, *WIDE], 1000), other
 
@@ -82,7 +92,7 @@ def check_assembles(arch, dtype, lanes):
     assert found == expected_conversions(arch, dtype) | only_narrowed
 
 
-@pytest.mark.parametrize(("arch", "dtype", "lanes"), SAMPLE[::3])
+@pytest.mark.parametrize(("arch", "dtype", "lanes"), SAMPLE)
 def test_a_sample_of_the_matrix(arch, dtype, lanes):
     check_assembles(arch, dtype, lanes)
 
@@ -99,8 +109,10 @@ def add(dtype, size=1 << 20):
 
 @pytest.mark.parametrize("arch", NATIVE)
 def test_native_instructions_are_where_the_hardware_has_them(arch):
-    casts = [(lambda d: lambda x: (x.astype(d) * x.astype(d)).astype("float32"))(d) for d in DTYPES]
-    func = with_lanes(elementwise(casts, ["float32"], 128), 2, on_gpu=True)
+    def square_in(dtype):
+        return lambda x: (x.astype(dtype) * x.astype(dtype)).astype("float32")
+
+    func = with_lanes(elementwise(map(square_in, DTYPES), ["float32"], 128), 2, on_gpu=True)
     assert conversions(tvm_fp8.assembly(func, arch)) == expected_conversions(arch, *DTYPES)
 
 

@@ -19,6 +19,7 @@ from narrow_floats import (
     everywhere,
     finite,
     narrowed,
+    settled,
     wide,
 )
 
@@ -85,7 +86,7 @@ def test_narrowing_rounds_once_and_saturates(backend, source):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_oracle_is_clip_and_ml_dtypes(dtype):
-    x = boundaries("float32")
+    x = settled(boundaries("float32"))
     x, top = x[~np.isnan(x)], ml_dtypes.finfo(dtype).max.astype("float32")
     assert_same(narrowed(x, dtype), np.clip(x, -top, top).astype(dtype))
 
@@ -110,10 +111,13 @@ def test_all_targets_agree_bit_for_bit_even_on_nan(source):
 def test_the_unsaturated_cast_is_plain_ml_dtypes(backend):
     x = boundaries("float32")
     x = x[~np.isnan(x)]
-    casts = [(lambda dtype: lambda v: unsaturated_cast(dtype, v))(dtype) for dtype in DTYPES]
-    for dtype, actual in zip(DTYPES, backend.map(casts, x), strict=True):
+
+    def overflowing(dtype):
+        return lambda value: unsaturated_cast(dtype, value)
+
+    for dtype, actual in zip(DTYPES, backend.map(map(overflowing, DTYPES), x), strict=True):
         with np.errstate(all="ignore"):
-            assert_same(actual, x.astype(dtype), [x])
+            assert_same(actual, settled(x).astype(dtype), [x])
 
 
 @everywhere

@@ -24,9 +24,9 @@ def convert_natively(func: tirx.PrimFunc, formats: Collection[Format], pairs: Pa
     """Follows compute legalization, which leaves only casts to and from float32."""
 
     def rule(cast: tirx.Cast) -> Expr:
-        if (fmt := format_of(cast.value)) in formats:
-            return by_pairs(lambda codes: pairs.widen(fmt, joined(codes)), to_bits(cast.value))
-        if (fmt := format_of(cast)) in formats:
+        if (source := format_of(cast.value)) and source in formats:
+            return by_pairs(lambda codes: pairs.widen(source, joined(codes)), to_bits(cast.value))
+        if (fmt := format_of(cast)) and fmt in formats:
             codes = by_pairs(lambda wide: separated(pairs.narrow(fmt, *wide)), cast.value)
             return from_bits(fmt.dtype, codes)
         return cast
@@ -35,7 +35,7 @@ def convert_natively(func: tirx.PrimFunc, formats: Collection[Format], pairs: Pa
 
 
 def by_pairs(operation: Callable[..., Expr], *operands: Expr) -> Expr:
-    """Calls `operation` with two lanes of each operand, for a two-lane vector. An odd lane pairs with itself."""
+    """`operation` maps two lanes of each operand to a vector of two. An odd lane pairs with itself."""
     lanes = lanes_of(operands[0])
 
     def apply(held: Sequence[Expr]) -> Expr:

@@ -1,7 +1,8 @@
 """Turns accesses to FP6 and FP4 buffers into accesses to bytes.
 
-Tensors are packed. A function's own buffers hold a code a byte, unless their address is taken. A store of part
-of a byte reads, changes and writes it if one thread owns the byte, is atomic on a GPU, and is refused otherwise.
+Tensors are packed. A function's own buffers hold a code a byte, unless their address is taken. A store of
+part of a byte reads, changes and writes it if one thread owns the byte. Otherwise it is atomic on a GPU, and
+refused on the CPU.
 """
 
 import math
@@ -82,7 +83,7 @@ class _Packer:
         buffers = {
             v for v in find(func, Var) if isinstance(v.ty, tirx.BufferType) and _sub_byte(element_in(v))
         }
-        # TVM's reduction across threads must find its own loads; the next run of this pass takes their buffers.
+        # TVM's reduction across threads must find its own loads; this pass's next run takes their buffers.
         reductions = find(func.body, Call, lambda call: op_name(call) == "tirx.tvm_thread_allreduce")
         results = [arg for call in reductions for arg in call.args[int(call.args[0]) + 2 :]]
         buffers -= {arg.source for arg in results if isinstance(arg, Load)}
@@ -120,7 +121,8 @@ class _Packer:
         if name == ADDRESS_OF and isinstance(args[0], Load) and args[0].source in self.bytes:
             fmt, index = self._place(args[0].source, mutator.mutate(args[0].indices))
             return tirx.address_of(self.bytes[args[0].source][self._first_byte(fmt, lane_of(index, 0))])
-        if name == "tirx.tvm_access_ptr" and (fmt := _sub_byte(element_of(args[0]))):
+        if name == "tirx.tvm_access_ptr" and _sub_byte(element_of(args[0])):
+            fmt = FORMATS[element_of(args[0])]
             offset, extent = (mutator.mutate(arg) * lanes_of(args[0]) for arg in args[2:4])
             span = [self._first_byte(fmt, offset), _byte_of(fmt, extent + (group_size(fmt) - 1))]
             args = [tirx.type_annotation("uint8"), mutator.mutate(args[1]), *span, args[4]]
@@ -137,9 +139,7 @@ class _Packer:
 
     def _place(self, buffer: Buffer, indices: Any) -> tuple[Format, Expr]:
         if len(indices) != 1:
-            raise Error(
-                f"{buffer.name} holds {element_in(buffer)} in {len(indices)} dimensions: run FlattenBuffer first"
-            )
+            raise Error(f"{buffer.name} is packed and has {len(indices)} dimensions: run FlattenBuffer first")
         return FORMATS[element_in(buffer)], element_index(buffer, indices[0])
 
     def _whole_bytes(self, fmt: Format, index: Expr) -> Expr | None:
@@ -179,7 +179,7 @@ class _Packer:
                 view, _regroup(_in_tensor_order(fmt, codes), fmt.bits, 8, "uint8"), [whole]
             )
         shared = store.buffer.scope() != "local" and any(map(_is_concurrent, self.path))
-        self.contended |= shared and not self._owns_its_bytes(fmt, index, store)
+        self.contended |= shared and not self._owns_its_bytes(fmt, index)
         write = self._write_atomically if shared and self.contended else _write
         held, places = Var("codes", codes.ty), Var("places", index.ty)
         writes = [
@@ -191,7 +191,7 @@ class _Packer:
         ]
         return seq(tirx.Bind(held, codes), tirx.Bind(places, index), *writes)
 
-    def _owns_its_bytes(self, fmt: Format, index: Expr, store: Stmt) -> bool:
+    def _owns_its_bytes(self, fmt: Format, index: Expr) -> bool:
         """Whether a serial loop walks whole groups from their start, so that a byte has one writer."""
         guards = []
         for node in reversed(self.path):
@@ -220,7 +220,7 @@ class _Packer:
                 f"threads would race for the bytes of {view.name}, whose elements are smaller than a byte: "
                 "give each thread an inner loop over whole bytes (2 FP4 or 4 FP6 values), or a vector of them"
             )
-        words = self.words.setdefault(view, flat_view(view, "uint32"))
+        words: Buffer = self.words.setdefault(view, flat_view(view, "uint32"))
         shift = convert("uint32", byte % 4 * 8)
 
         def add(amount: Expr) -> Expr:  # the one atomic that TVM has on both vendors' GPUs
@@ -298,7 +298,7 @@ def _regroup(value: Expr, old: int, new: int, element: str) -> Expr:
         return concatenate([tirx.const(v, wide) for v in values])
 
     def build(source: Expr) -> Expr:
-        result = None
+        result: Expr = None
         for term in range(max((k * new + new - 1) // old - k * new // old for k in range(count)) + 1):
             picks = [min(k * new // old + term, (k * new + new - 1) // old) for k in range(count)]
             offsets = [lane * old - k * new for k, lane in enumerate(picks)]

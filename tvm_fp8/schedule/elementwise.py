@@ -50,7 +50,6 @@ def schedule_block(sch: Schedule, block: Any, target: Target) -> None:
     If TVM cannot see that their iterations are independent, they are left for `schedule_remaining`.
     """
     on_gpu = target.kind.name != "llvm"
-    _hide_updates(sch, block)
     if _is_elementwise(sch, block):
         apply = _vectorize_on_gpu if on_gpu else _vectorize_on_cpu
     elif on_gpu:
@@ -62,18 +61,6 @@ def schedule_block(sch: Schedule, block: Any, target: Target) -> None:
     except ScheduleError:
         return
     apply(sch, block)
-
-
-def _hide_updates(sch: Schedule, block: Any) -> None:
-    """TVM will not parallelise a block that reads its output, even just the element that it writes."""
-    node = sch.get(block)
-    own = [at for at, x in enumerate(node.reads) if any(tvm_ffi.structural_equal(x, y) for y in node.writes)]
-    if (
-        own
-        and _is_elementwise(sch, block)
-        and all(static(x.extent) == 1 for y in node.writes for x in y.region)
-    ):
-        sch.unsafe_hide_buffer_access(block, "read", own)
 
 
 def _may_schedule(func: tirx.PrimFunc, target: Target) -> bool:

@@ -1,4 +1,4 @@
-"""Unscheduled elementwise functions on 1 GiB of FP8, beside torch and a device copy that moves as many bytes."""
+"""Unscheduled elementwise functions on 1 GiB of FP8, beside torch and a copy of as many bytes."""
 
 import functools
 import math
@@ -29,7 +29,7 @@ class _Operation:
 
 
 _OPERATIONS = {
-    # torch has no FP8 arithmetic; float16 is the narrowest type in which the sum rounds as the exact one does.
+    # torch has no FP8 arithmetic; float16 is the narrowest type whose sum rounds like the exact one.
     "add": _Operation((_FP8, _FP8), _FP8, lambda a, b: a + b, lambda a, b: a.half() + b.half()),
     "narrow": _Operation((_BF16,), _FP8, lambda x: x.astype(E4M3.dtype), lambda x: x),
     "widen": _Operation((_FP8,), _BF16, lambda x: x.astype("bfloat16"), lambda x: x),
@@ -37,7 +37,7 @@ _OPERATIONS = {
 
 
 def cases(chosen: Shapes) -> list[Case]:
-    """A chosen shape stands for M × K elements. A case's group is its peer."""
+    """A chosen shape stands for M × K elements. A case's group names its peers."""
     sizes = [m * k for m, _, k in chosen] or [_ELEMENTS]
     return [
         Case("convert", mode, peer, (n,)) for mode in _OPERATIONS for peer in ("copy", "torch") for n in sizes
@@ -63,17 +63,21 @@ def contest(case: Case) -> Contest:
 
     @functools.cache
     def halves() -> torch.Tensor:
-        return torch.empty((2, nbytes // 2), dtype=torch.uint8, device=DEVICE)
+        return torch.zeros((2, max(nbytes // 8, 1)), dtype=torch.float32, device=DEVICE)
 
     peers = {
-        "copy": Candidate(lambda _: halves()[1].copy_(halves()[0]), None),
-        "torch": Candidate(with_torch, result),
+        "copy": {
+            "memcpy": Candidate(lambda _: halves()[1].copy_(halves()[0]), None),
+            # In a graph, a large memcpy is a fifth slower than a kernel that moves the same bytes.
+            "copy kernel": Candidate(lambda _: torch.neg(halves()[0], out=halves()[1]), None),
+        },
+        "torch": {"torch": Candidate(with_torch, result)},
     }
     return Contest(
         operands=operands,
         expected=lambda tensors: operation.peer(*tensors[:-1]).to(operation.output).float(),
         ours=Candidate(ours, result),
-        peers={case.group: peers[case.group]},
+        peers=peers[case.group],
         flops=0,
         nbytes=nbytes,
         tolerance=0,

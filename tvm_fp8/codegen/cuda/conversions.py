@@ -58,28 +58,22 @@ def use_halves(func: tirx.PrimFunc, formats: Collection[Format]) -> tirx.PrimFun
 
     def rule(cast: tirx.Cast) -> Expr:
         fmt, value = format_of(cast), bare(cast.value)
-        if (
-            element_of(cast) == "float16"
-            and (source := _widened(value)) is not None
-            and format_of(source) in formats
-        ):
-            halves = by_pairs(
-                lambda codes: _lanes(_to_halves(format_of(source), joined(codes))), to_bits(source)
-            )
+        source = _widened(value)
+        origin = None if source is None else format_of(source)
+        if element_of(cast) == "float16" and origin and origin in formats:
+            halves = by_pairs(lambda codes: _lanes(_to_halves(origin, joined(codes))), to_bits(source))
             return from_bits("float16", halves)
-        if fmt not in formats or fmt.bits < 8:  # only FP8 narrows from halves
+        if fmt is None or fmt not in formats or fmt.bits < 8:  # only FP8 narrows from halves
             return cast
-        if (source := _widened(value)) is not None and element_of(source) == "float16":
-            codes = by_pairs(lambda halves: _from_halves(fmt, _word(halves)), to_bits(source))
-            return from_bits(fmt.dtype, codes)
-        if type(value) in _HALF2:
-            operands = [_widened(bare(operand)) for operand in (value.a, value.b)]
-            if all(operand is not None and format_of(operand) == fmt for operand in operands):
-                codes = by_pairs(
-                    lambda *pairs: _compute(fmt, _HALF2[type(value)], pairs), *map(to_bits, operands)
-                )
-                return from_bits(fmt.dtype, codes)
-        return cast
+        if source is not None and element_of(source) == "float16":
+            return from_bits(
+                fmt.dtype, by_pairs(lambda pair: _from_halves(fmt, _word(pair)), to_bits(source))
+            )
+        operands = [_widened(bare(x)) for x in (value.a, value.b)] if type(value) in _HALF2 else [None]
+        if any(operand is None or format_of(operand) != fmt for operand in operands):
+            return cast
+        codes = by_pairs(lambda *pairs: _compute(fmt, _HALF2[type(value)], pairs), *map(to_bits, operands))
+        return from_bits(fmt.dtype, codes)
 
     return func.with_body(rewrite(func.body, tirx.Cast, rule))
 
@@ -137,7 +131,7 @@ def _word(halves: Sequence[Expr]) -> Expr:
 
 
 def _ptx(name: str, dtype: str, ptx: str, *args: Expr) -> Expr:
-    """A call of a helper that is one `asm` statement, whose operands are its result and then its arguments."""
+    """Calls a helper of one `asm` statement, whose operands are the result and then the arguments."""
     result, constraint = _C_TYPES[dtype]
     inputs = [_C_TYPES[element_of(arg)] for arg in args]
     parameters = ", ".join(f"{ctype} x{i}" for i, (ctype, _) in enumerate(inputs))
