@@ -111,6 +111,7 @@ SPELLINGS |= {
     "casts_through_halves": lambda: of_term(
         lambda a, b, i, j, k: f32(a[i, k].astype("float16")) * f32(b[j, k].astype(BF16))
     ),
+    "weight_first": lambda: of_term(lambda a, b, i, j, k: f32(b[j, k]) * f32(a[i, k])),
     "product_in_half": lambda: of_term(
         lambda a, b, i, j, k: f32(b[j, k].astype("float16") * a[i, k].astype("float16"))
     ),
@@ -129,7 +130,7 @@ SPELLINGS |= {
         tails=1,
     ),
     "scales_1x128_by_128x128": lambda: _block_scaled((1, 128), (128, 128)),
-    "scales_1x128_symbolic_m": lambda: _block_scaled((1, 128), (1, 128), 256, te.var("m")),
+    "scales_1x128_symbolic_m": lambda: _block_scaled((1, 128), (1, 128), 256, te.var("m", "int64")),
     "scales_of_256": lambda: _block_scaled((1, 256), (64, 256)),
     "scales_of_32": lambda: _block_scaled((1, 32), (1, 32), 96, dtype="float8_e8m0fnu"),
     "scales_of_64_and_128": lambda: _block_scaled((1, 64), (128, 128)),
@@ -293,6 +294,22 @@ def added_to_what_is_there():
                 c[vi, vj] += T.Cast(F32, a[vi, vk]) * T.Cast(F32, b[vj, vk])
 
     return Spelling(main, lambda a, b, c: c + plain(a, b))
+
+
+@spelling
+def symbolic_m_beside_int32_extents():
+    m = tirx.Var("m", "int64")
+
+    @T.prim_func(s_tir=True)
+    def main(a: T.Buffer((m, K), E4M3), b: T.Buffer((K, N), E4M3), c: T.Buffer((m, N), F32)):
+        for i, j, k in T.grid(m, N, K):
+            with T.sblock("sum"):
+                vi, vj, vk = T.axis.remap("SSR", [i, j, k])
+                with T.init():
+                    c[vi, vj] = T.float32(0)
+                c[vi, vj] += T.Cast(F32, a[vi, vk]) * T.Cast(F32, b[vk, vj])
+
+    return Spelling(main, lambda a, b, _: a @ b)
 
 
 @spelling

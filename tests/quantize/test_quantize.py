@@ -225,6 +225,11 @@ def test_any_shape(place, shape, block, wide, transpose):
 
 
 @in_each_library
+def test_many_batch_axes(place):
+    check(place, values((2, 3, 130, 131)), block=(1, 128))
+
+
+@in_each_library
 def test_results_feed_gemm(place):
     a, b = values((37, 256)), values((259, 256), seed=1)
     qa, scale_a = quantize(place.put(a), block=(1, 128))

@@ -15,6 +15,7 @@ from tvm import s_tir, te
 import tvm_fp8
 from tvm_fp8._ir import Load, find
 from tvm_fp8.codegen import cpu as marks
+from tvm_fp8.legalize import pack
 from tvm_fp8.ops.definitions import GemmSpec, gemm_func
 from tvm_fp8.schedule import cpu
 from tvm_fp8.schedule.default import schedule_function
@@ -37,13 +38,13 @@ def run(function, *arrays):
     dtypes=st.sampled_from(
         [(E4M3, E5M2), ("float8_e4m3fnuz",) * 2, (BF16, E4M3), ("uint8", "int8"), (F32, F32)]
     ),
-    symbolic=st.booleans(),
+    symbolic=st.sampled_from([None, "int32", "int64"]),
     choice=st.integers(0, 1000),
 )
 def test_any_shape_layout_and_config(shape, flips, dtypes, symbolic, choice):
     (m, n, k), wide = shape, "int32" if "int" in dtypes[0] else F32
     orders = [slice(None, None, -1 if flip else 1) for flip in flips]
-    rows, along = te.var("m") if symbolic else m, te.reduce_axis((0, k))
+    rows, along = te.var("m", symbolic) if symbolic else m, te.reduce_axis((0, k))
     a, b = (
         tensor(*(x, k)[order], dtype=dtype)
         for x, order, dtype in zip((rows, n), orders, dtypes, strict=False)
@@ -98,6 +99,15 @@ def test_every_code_is_decoded_exactly_on_both_sides(dtype):
     np.testing.assert_array_equal(
         run(func(a, b, matmul(a, b)), codes, codes, np.zeros((256, 256), F32)), wanted
     )
+
+
+@pytest.mark.parametrize("dtype", ["float4_e2m1fn", "float6_e2m3fn"])
+def test_packed_operands(dtype):
+    a, b = tensor(21, 136, dtype=dtype), tensor(300, 136, dtype=dtype)
+    x, y = integers((21, 136), dtype), integers((300, 136), dtype, seed=1)
+    out = tvm.runtime.tensor(np.full((21, 300), np.nan, F32))
+    tvm_fp8.compile(func(a, b, matmul(a, b)), HOST)["main"](pack(x), pack(y), out)
+    np.testing.assert_array_equal(out.numpy(), plain(f32(x), f32(y)))
 
 
 def test_a_trace_replays():

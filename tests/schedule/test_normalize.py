@@ -56,7 +56,9 @@ def test_keeps_its_meaning_on_tensor_cores(name):
     SPELLINGS[name]().check("cuda")
 
 
-@pytest.mark.parametrize("name", ["dequantized_then_multiplied", "shared_weight", "bare_loops"])
+@pytest.mark.parametrize(
+    "name", ["dequantized_then_multiplied", "weight_first", "symbolic_m_beside_int32_extents"]
+)
 def test_reaches_wgmma(name):
     assert "wgmma.mma_async" in tvm_fp8.assembly(SPELLINGS[name]().func, "sm_90a")
 

@@ -29,6 +29,7 @@ BLOCKS = ((1, BLOCK), (BLOCK, BLOCK), MX)
 NARROW = tuple(dtype for dtype, fmt in FORMATS.items() if fmt.signed)
 
 _CHUNK = 4096  # of a row that shares its scale with more than itself, or is too long for registers
+_GEMM_RANKS = (2, 3)
 _WHOLE_BYTES = 4  # this many packed FP6 or FP4 values
 
 
@@ -136,7 +137,12 @@ def _dequantize(plan: Plan, q: Array, scale: Array | None, out_dtype: str, bytew
 def _launch(
     plan: Plan, define: Callable[[ScalingSpec], tirx.PrimFunc], spec: ScalingSpec, *arrays: Array
 ) -> None:
-    if arrays[0].size:
+    matrix, scales, *_ = arrays
+    if spec.block == MX and spec.columns % MX[1] == 0 and scales.packed and not spec.column_major:
+        # Threads take blocks that lie one below the other. Blocks this short must be neighbours in memory.
+        spec = replace(spec, columns=MX[1], batched=False)
+        arrays = tuple(x.view((1, scales.size, 1 if x is scales else MX[1])) for x in arrays)
+    if matrix.size:
         plan.launch(kernel(define, spec, plan.device != CPU), *arrays)
 
 
@@ -193,12 +199,10 @@ def _block_counts(shape: Shape, block: tuple[int, int]) -> Shape:
 
 def _new_scale(plan: Plan, shape: Shape, block: Any) -> Array:
     logical = _scale_shape(shape, block)
-    if block != (1, BLOCK) or len(shape) < 2 or not math.prod(logical):
+    if block != (1, BLOCK) or len(shape) not in _GEMM_RANKS or not math.prod(logical):
         return plan.empty(logical, E8M0.dtype if block == MX else "float32", "scale")
-    *lead, rows, blocks = logical
-    storage, strides = pitched((math.prod(lead), rows, blocks))
-    outer = [math.prod(lead[at + 1 :]) * strides[0] for at in range(len(lead))]
-    return plan.empty(storage, "float32", "scale").view(logical, (*outer, *strides[1:]))
+    storage, strides = pitched(logical)
+    return plan.empty(storage, "float32", "scale").view(logical, strides)
 
 
 def _block_of(scale: Array, q: Array) -> Any:

@@ -192,7 +192,7 @@ def _key_of_zero(spec: ScalingSpec) -> int:
 
 def magnitude_key(spec: ScalingSpec, value: Expr) -> Expr:
     """An integer that orders magnitudes. Unlike the maximum of floats, its maximum is the same everywhere."""
-    # The shift does the wrapping: on LLVM, TVM promises that unsigned sums never overflow.
+    # TVM bug: it tells LLVM that unsigned sums never wrap. So the shift does the wrapping.
     return ((to_bits(value) & _MAGNITUDE) + (_key_of_zero(spec) >> 1)) << 1
 
 

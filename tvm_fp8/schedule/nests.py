@@ -6,9 +6,26 @@ from typing import Any
 
 import tvm_ffi
 from tvm import s_tir, tirx
+from tvm.ir import PrimType
 
 from .._blocks import Stage, make_nest, plain_stages, root_block, with_nests
-from .._ir import Buffer, Expr, Load, Stmt, Var, find, rewrite, statements, static, substitute, uses
+from .._ir import (
+    Buffer,
+    Call,
+    Expr,
+    Load,
+    Stmt,
+    Var,
+    find,
+    op_name,
+    rewrite,
+    statements,
+    static,
+    substitute,
+    uses,
+)
+
+_IMPURE = ("", "tirx.call_extern", "tirx.call_llvm_intrin", "tirx.tvm_call_packed")
 
 
 class _Tangled(Exception):
@@ -155,6 +172,8 @@ class _Reader:
             elif isinstance(part, tirx.BufferStore) and part.buffer in names:
                 self._name(part.buffer, part.value, parts[at + 1 :], names)
             elif isinstance(part, tirx.BufferStore):
+                if _has_effects(part):
+                    raise _Tangled
                 place = self._resolve(tirx.BufferLoad(part.buffer, part.indices), names)
                 yield _Store(
                     loops, tirx.BufferStore(place.source, self._resolve(part.value, names), place.indices)
@@ -219,6 +238,8 @@ class _Reader:
 
     def _name(self, name: Any, value: Expr, rest: list[Stmt], names: dict[Any, Expr]) -> None:
         """A name can be inlined if nothing that it reads is stored before its last use."""
+        if _has_effects(value):
+            raise _Tangled
         names[name] = self._resolve(value, names)
         read = {load.source for load in find([value, names[name]], Load)}
         users = [
@@ -235,6 +256,12 @@ class _Reader:
 
         variables = {name: x for name, x in names.items() if not isinstance(name.ty, tirx.BufferType)}
         return rewrite(substitute(expr, variables), Load, local)
+
+
+def _has_effects(node: Any) -> bool:
+    """Whether it calls something whose order may matter, or that reaches memory by a pointer."""
+    calls = find(node, Call)
+    return any(op_name(x) in _IMPURE or not isinstance(x.ty, PrimType) for x in calls)
 
 
 def _is_plain(loop: Any, outer: tuple[Any, ...]) -> bool:

@@ -30,7 +30,8 @@ from .._ir import (
     uses,
 )
 from . import nests, terms
-from .matmul import PROMOTION, describe
+from .indices import widen_mixed_indices
+from .matmul import PROMOTION, describe, recognize
 from .terms import Product
 
 _SAFE_INTEGER_DEPTH = 2**31 // 255**2  # no sum of this many 8-bit products leaves int32
@@ -53,14 +54,17 @@ def normalize(func: tirx.PrimFunc) -> tirx.PrimFunc:
     root = root_block(func)
     if root and (root.match_buffers or root.annotations):
         return func
-    result, changed = nests.untangle(func), False
-    if root_block(result) is None:
+    if not find(func.body, tirx.BufferStore, lambda store: uses(store.value, store.buffer)):
+        return func  # it sums nothing
+    result = nests.attach_inits(nests.untangle(func))
+    sums = plain_stages(result)
+    if not (any(_find_sum(result, stage) for stage in sums) or recognize(result)):
         return func
-    result = nests.attach_inits(result)
-    while rewritten := _rewrite_one(result):
-        result, changed = rewritten, True
-    if not changed and not any(_as_sum(result, stage, nested=False) for stage in plain_stages(result)):
-        return func
+    result = widen_mixed_indices(result)
+    for _ in sums:  # each is rewritten at most once
+        if (rewritten := _rewrite_one(result)) is None:
+            break
+        result = rewritten
     result = nests.one_writer_each(result)
     return func if _is_same(result, func) else result
 
@@ -79,9 +83,13 @@ def _rewrite_one(func: tirx.PrimFunc) -> tirx.PrimFunc | None:
     for stage in reversed(stages):
         if stage.position in finished:
             continue
-        if found := _as_sum(func, stage, nested=True) or _as_sum(func, stage, nested=False):
+        if found := _find_sum(func, stage):
             return _rewrite(func, found)
     return None
+
+
+def _find_sum(func: tirx.PrimFunc, stage: Stage) -> _Sum | None:
+    return _as_sum(func, stage, nested=True) or _as_sum(func, stage, nested=False)
 
 
 def _as_sum(func: tirx.PrimFunc, stage: Stage, nested: bool) -> _Sum | None:
@@ -120,10 +128,12 @@ def _sum_dtype(product: Product) -> str:
 
 
 def _is_canonical(found: _Sum) -> bool:
+    """For a stage that `recognize` knows. Tensor intrinsics also want the row's operand to come first."""
     stage, product = found.stage, found.product
-    direct = all(isinstance(x, Load) and stage.loads(x.source) for x in product.operands)
+    operands = [x.source for x in product.operands if isinstance(x, Load)]
+    loaded = [x.source for x in find(stage.store.value.b, Load)]
     return (
-        direct
+        tvm_ffi.structural_equal([operands, operands], [loaded, [x.source for x in stage.block.reads]])
         and not (product.scales or product.block_scales or _is_empty(found))
         and str(stage.output.dtype) == _sum_dtype(product)
         and stage.store.indices[-2].same_as(found.row)
