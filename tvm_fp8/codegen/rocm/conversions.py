@@ -17,7 +17,7 @@ def widen(fmt: Format, codes: Expr) -> Expr:
 
 
 def narrow(fmt: Format, first: Expr, second: Expr) -> Expr:
-    """The instruction does not saturate, so a clamp goes before it; NaN, which the clamp loses, goes after."""
+    """The instruction does not saturate, so its input is clamped. That loses NaN, which is put back."""
     limit = tirx.const(fmt.max, "float32")
     clamped = [intrinsic("float32", "llvm.amdgcn.fmed3", x, -limit, limit) for x in (first, second)]
     name = f"llvm.amdgcn.cvt.pk.{_SUFFIXES[fmt.exponent_bits]}.f32"
