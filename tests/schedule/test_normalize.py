@@ -179,6 +179,18 @@ def test_a_gpu_refuses_what_would_miss_its_tensor_cores(reason):
         tvm_fp8.compile(REFUSED[reason](), "sm_90a")
 
 
+def test_that_holds_for_bare_loops_too():
+    @T.prim_func(s_tir=True)
+    def main(a: A, b: B, c: C):
+        for i, j in T.grid(M, N):
+            c[i, j] = T.float32(0)
+            for k in range(K):
+                c[i, j] += T.Cast(F32, a[i, k] * b[j, k])
+
+    with pytest.raises(Error, match="each product is rounded to FP8"):
+        tvm_fp8.compile(main, "sm_90a")
+
+
 def test_the_cpu_runs_that_as_it_is_written():
     Spelling(REFUSED["fold the rest into an operand"](), lambda a, b, s, _: a * s @ b.T).check()
 

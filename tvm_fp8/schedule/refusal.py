@@ -6,7 +6,7 @@ from .._blocks import Stage, plain_stages
 from .._ir import Expr, Load, dtype_of, find, uses
 from ..errors import Error
 from ..formats import FORMATS
-from . import terms
+from . import nests, terms
 from .matmul import describe
 
 _SUMS = ("float32", "float16", "bfloat16")
@@ -14,7 +14,10 @@ _SUMS = ("float32", "float16", "bfloat16")
 
 def refuse_slow_matmuls(func: tirx.PrimFunc) -> None:
     """For a GPU, once every matmul that can have tensor cores has them."""
-    for stage in () if func.attrs.get("tirx.is_scheduled") else plain_stages(func):
+    if not isinstance(func, tirx.PrimFunc) or func.attrs.get("tirx.is_scheduled"):
+        return
+    func = nests.untangle(func)
+    for stage in plain_stages(func):
         if products := _narrow_products(func, stage):
             raise Error(
                 f'block "{stage.block.name_hint}" is an FP8 matmul that cannot use tensor cores: '
