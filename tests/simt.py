@@ -15,6 +15,7 @@ import tvm
 from tvm import tirx
 
 from tvm_fp8 import _ir
+from tvm_fp8.code_objects import with_distinct_names
 
 POISON = 0xFF  # NaN in each float format but FNUZ, where it is the lowest number
 WORKSPACE = 1 << 20  # bytes, for each pointer that is no argument of the function
@@ -56,7 +57,7 @@ class Pointer:
         return data
 
     def write(self, group, data, offset=0):
-        data = np.ascontiguousarray(np.broadcast_to(data, (group.size, data.shape[1]))).view(np.uint8)
+        data = np.ascontiguousarray(_for_each_thread(group, data)).view(np.uint8)
         self.memory[self.cells(group, offset, data.shape[1])] = data[group.active]
 
 
@@ -85,6 +86,7 @@ def scalar_type(node):
 
 def run(mod, target, arguments, stand_ins):
     """Runs the module's one function on NumPy arrays, in place. `stand_ins(call, compiler)` is a closure."""
+    mod = with_distinct_names(mod)
     (func,) = mod.functions.values()
     named = {}
     for param, array in zip(func.params, arguments, strict=True):
@@ -262,6 +264,9 @@ class Compiler:
         if kind == "Select":
             parts = [self.expression(x) for x in (node.condition, node.true_value, node.false_value)]
             return lambda group: np.where(*[part(group) for part in parts])
+        if kind == "Shuffle":
+            vectors, chosen = [*map(self.expression, node.vectors)], [*map(int, node.indices)]
+            return lambda group: np.hstack([_for_each_thread(group, x(group)) for x in vectors])[:, chosen]
         value = self.expression(node.a if kind in ("Not", "BitwiseNot") else node.value)
         dtype, lanes = scalar_type(node)
         return {
@@ -297,6 +302,10 @@ class Compiler:
 
             return choose
         return self.stand_ins(call, self)
+
+
+def _for_each_thread(group, value):
+    return np.broadcast_to(value, (group.size, value.shape[1]))
 
 
 def _moved(pointer, offset):

@@ -31,7 +31,7 @@ def matmul(size, depth, dtype):
 
 
 def schedule(instruction, size, depth, steps):
-    """One block for each 64×64 tile. It brings `steps` instructions' worth of k to shared memory at a time."""
+    """One block for each 64×64 tile. It stages `steps` instructions' worth of k at a time."""
     row = INSTRUCTIONS[instruction]
     group = get_intrin_group(instruction)  # {"init": ..., "compute": ..., "store": ...}
     sch = s_tir.Schedule(matmul(size, depth, row.a.dtype))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from itertools import count
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from . import _ir, targets
+from ._blocks import root_block
 from .codegen import overrides
 from .codegen.rocm import toolchain
 from .codegen.warp.kernel import launches
@@ -31,7 +33,7 @@ def save_code_object(mod: Module, target: str | Target, path: str | os.PathLike[
     arch = targets.architecture(resolved)
     if arch.kind != "rocm":
         raise Error(f"code objects are AMD's, and {arch.name} is not: name a target such as gfx1201")
-    mod = scheduled(mod, resolved)
+    mod = with_distinct_names(scheduled(mod, resolved))
     description = {"architecture": arch.name, "functions": _describe(mod, resolved)}
     binary = _link(mod, resolved)
     try:
@@ -40,6 +42,26 @@ def save_code_object(mod: Module, target: str | Target, path: str | os.PathLike[
     except OSError as error:
         raise Error(f"cannot write {error.filename} ({error.strerror}): choose another path") from error
     return description
+
+
+def with_distinct_names(mod: tvm.IRModule) -> tvm.IRModule:
+    """Launch parameters go by name, and te calls every unnamed input "placeholder"."""
+
+    def renamed(func: tirx.PrimFunc) -> tirx.PrimFunc:
+        root = root_block(func)
+        buffers = [*func.params, *(root.alloc_buffers if root else ())]
+        extents = _ir.find([getattr(p, "shape", []) for p in func.params], _ir.Var)
+        names: dict[str, Any] = {}
+        for var in dict.fromkeys([*extents, *buffers]):
+            free = (name for at in count() if (name := f"{var.name}_{at}" if at else var.name) not in names)
+            names[next(free)] = var
+        for name, var in names.items():
+            if name != var.name:
+                new = _ir.Var(name, var.ty)
+                func = _ir.rewrite(func, _ir.Var, lambda x, old=var, new=new: new if x.same_as(old) else x)  # type: ignore[misc]
+        return func
+
+    return tvm.IRModule({name: renamed(func) for name, func in mod.functions.items()}, attrs=mod.attrs)
 
 
 def _link(mod: tvm.IRModule, target: Target) -> bytes:

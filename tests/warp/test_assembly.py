@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -118,7 +119,7 @@ def test_full_size_amd_kernels_use_no_scratch(arch, row, scales):
     check_amd(text, row)
     # A wave's writes to shared memory are waited for before the barrier that publishes them.
     steps = re.findall(r"ds_(?:store|write)|s_wait\w*_dscnt 0x0|lgkmcnt\(0\)|s_barrier", text)
-    assert not any(a.startswith("ds_") and b == "s_barrier" for a, b in zip(steps, steps[1:], strict=False))
+    assert not any(a.startswith("ds_") and b == "s_barrier" for a, b in pairwise(steps))
 
 
 def test_a_trace_replays_in_a_fresh_process():

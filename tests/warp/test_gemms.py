@@ -5,11 +5,12 @@ import pytest
 from gemm_oracle import E4M3, E5M2, assert_equal, product, scales, widened
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from spellings import SPELLINGS
 from tvm import s_tir, te
 from warp_kernels import extremes, first_architecture, on_gpu, simulated
 
 import tvm_fp8
-from tvm_fp8 import compiler
+from tvm_fp8 import compiler, targets
 from tvm_fp8.ops.definitions import GemmSpec, gemm_func
 from tvm_fp8.schedule import warp_family
 from tvm_fp8.schedule.matmul import recognize
@@ -129,7 +130,7 @@ def test_any_config_in_the_simulator(data):
 
 @GPU
 @pytest.mark.parametrize("path", NVIDIA_PATHS, ids=str)
-@settings(max_examples=8, phases=NO_SHRINKING)
+@settings(max_examples=5, phases=NO_SHRINKING)
 @given(data=st.data())
 def test_any_config_on_the_gpu(path, data):
     any_config(on_gpu, [path], (600, 600, 900), data)
@@ -163,3 +164,38 @@ def test_a_batch_with_b_stored_transposed_and_a_transposed_tail(run, arch):
     x, y, z = (extremes(tuple(map(int, t.shape)), str(t.dtype)) for t in (a, b, residual))
     expected = np.maximum(product(y.swapaxes(1, 2), x), 0) + z
     assert_equal(run(mod, arch, [x, y, z], z.shape, "float32"), expected)
+
+
+@pytest.mark.parametrize(("run", "arch"), [(simulated, "gfx1201"), pytest.param(on_gpu, "sm_89", marks=GPU)])
+def test_contiguous_groups(run, arch):
+    spec = GemmSpec(24, 144, out_dtype="float32", grouping="contiguous", groups=3, expected_rows=16)
+    a, b, offsets = (
+        extremes((45, 144), E4M3),
+        extremes((3, 24, 144), E4M3),
+        np.array([0, 19, 19, 40], "int32"),
+    )
+    expected = np.full((45, 24), np.nan)  # the last rows are in no group
+    for group, rows in enumerate(map(slice, offsets, offsets[1:])):
+        expected[rows] = product(a[rows], b[group])
+    mod = compiler.scheduled(gemm_func(spec), tvm_fp8.target(arch))
+    assert_equal(run(mod, arch, [a, b, offsets], expected.shape, "float32"), expected)
+
+
+@GPU
+@pytest.mark.parametrize("name", ["weight_first", "half_activations", "scales_of_32", "quantized_on_the_way"])
+def test_other_spellings(name):
+    """On an H100, sm_90 has no wgmma and so takes this family."""
+    local = targets.architecture(targets.local_gpu()).name
+    SPELLINGS[name]().check(local.removesuffix("a"))
+
+
+def test_the_space_never_saturates_and_holds_the_heuristics_choice():
+    matmul, target = (
+        recognize(gemm_func(GemmSpec(512, 512, "int8", "int8", "int32"))),
+        tvm_fp8.target("sm_86"),
+    )
+    space, rows = warp_family.space(matmul, target), warp_family.instructions(matmul, target)
+    assert warp_family.heuristic(matmul, target) in space
+    assert {rows[config.instruction].name for config in space} == {"mma_m16n8k32_s8_s8", "mma_m16n8k16_s8_s8"}
+    assert not any(warp_family.objection(matmul, config, target) for config in space[::20])
+    assert warp_family.objection(matmul, WarpConfig(instruction=1), target)

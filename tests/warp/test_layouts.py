@@ -34,9 +34,9 @@ def is_right(row):
     arch, shape = first_architecture(row), (40, 64)
     sch = s_tir.Schedule(func := matmul(*shape, 144, row.a.dtype, row.b.dtype))
     warp_family.apply(sch, recognize(func), WarpConfig(32, 32, 32, 2, 2, 2), tvm_fp8.target(arch))
-    assert row.name in (mod := sch.mod).script()
+    assert row.name in sch.mod.script()
     a, b = (extremes((rows, 144), x.dtype) for rows, x in zip(shape, (row.a, row.b), strict=True))
-    return np.array_equal(simulated(mod, arch, [a, b], shape, "float32"), product(a, b))
+    return np.array_equal(simulated(sch.mod, arch, [a, b], shape, "float32"), product(a, b))
 
 
 def with_threads_reordered(operand):

@@ -10,7 +10,8 @@ from tvm_fp8.tensor_intrin import INSTRUCTIONS, warp
 
 NVIDIA = warp.MMA_FP8 + warp.MMA_INT8 + warp.MMA_WIDENING
 WGMMA = "wgmma_m64n64k32_e4m3_e4m3"
-# (instruction, steps in a stage, warpgroups, scope). 1, 2 and 4 steps give the three swizzles; 3 and 8, panels.
+# (instruction, steps in a stage, warpgroups, scope).
+# 1, 2 and 4 steps give the three swizzles; 3 and 8 give several panels.
 DRAINED = [(WGMMA, steps, 1, "shared") for steps in (1, 2, 4)] + [
     ("wgmma_m64n24k32_e5m2_e4m3", 3, 1, "shared.dyn"),
     ("wgmma_m64n8k32_e4m3_e5m2", 8, 2, "shared.dyn"),

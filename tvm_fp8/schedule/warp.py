@@ -75,7 +75,7 @@ def apply(
     k_steps, instruction = _cut_into_instructions(sch, product, row)
     sch.bind(warp_row, "threadIdx.z")
     sch.bind(warp_column, "threadIdx.y")
-    marks = [(k_tiles, RING, config.stages)]
+    marks: list[tuple[Any, str, int | str]] = [(k_tiles, RING, config.stages)]
     for read_index in (0, 1):
         copy = sch.cache_read(product, read_index, shared)
         stages.inline_views(sch, copy)  # zero padding becomes the copy's fill

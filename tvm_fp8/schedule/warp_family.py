@@ -71,7 +71,8 @@ def _configs(matmul: Matmul, target: Target) -> Iterator[WarpConfig]:
     for at, row in enumerate(instructions(matmul, target)):
         heights = [side for side in _SIDES if side < 2 * max(matmul.rows, row.shape.m)]
         widths = [side for side in _SIDES if side < 2 * max(matmul.columns, row.shape.n, _SIDES[0])]
-        choices = product(heights, widths, _DEPTHS, _WARPS, _stages(target))
+        depths = (matmul.scale_block,) if matmul.scale_block else _DEPTHS
+        choices = product(heights, widths, depths, _WARPS, _stages(target))
         for rows, columns, depth, warps, stages in choices if row.modifier != SATURATING else ():
             config = WarpConfig(rows, columns, depth, *warps, stages, at)
             if _products(config, row) <= _MOST_PRODUCTS and _misfit(matmul, config, row, target) is None:
@@ -88,6 +89,18 @@ def apply(sch: s_tir.Schedule, matmul: Matmul, config: WarpConfig, target: Targe
     if reason := _misfit(matmul, config, rows[config.instruction], target):
         raise Error(f"{config} does not fit: {reason}")
     warp.apply(sch, matmul, config, rows[config.instruction], vendor(architecture(target)).shared_scope)
+
+
+def objection(matmul: Matmul, config: WarpConfig, target: Target) -> str | None:
+    """Why a tuning record cannot have this config."""
+    rows = instructions(matmul, target)
+    if not 0 <= config.instruction < len(rows) or rows[config.instruction].modifier == SATURATING:
+        return f"instruction {config.instruction} is none that computes this matmul"
+    return _misfit(matmul, config, rows[config.instruction], target)
+
+
+def estimate(matmul: Matmul, config: WarpConfig, target: Target) -> float:
+    return _cost(matmul, config, instructions(matmul, target)[config.instruction], target)
 
 
 def _stages(target: Target) -> tuple[int, ...]:
@@ -170,4 +183,4 @@ def _cost(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: Ta
     return share * (ceil_div(matmul.depth, config.depth) * each + _LATENCY / resident)
 
 
-FAMILY = Family("warp", WarpConfig, accepts, space, heuristic, apply)
+FAMILY = Family("warp", WarpConfig, accepts, space, heuristic, apply, objection, estimate)

@@ -77,11 +77,12 @@ def _tile(shape: tuple[int, int], dtype: str, scope: str) -> Any:
 
 def _fill(row: MatrixInstruction) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
     (m, n, _), zero = row.shape, tirx.const(0, row.d.dtype)
-    Sums = _tile((m, n), row.d.dtype, "local")
 
     def function(implementation: bool) -> tirx.PrimFunc:
         @T.prim_func(s_tir=True)
-        def fill(D: Sums):  # type: ignore[no-untyped-def, valid-type]
+        def fill(  # type: ignore[no-untyped-def]
+            D: _tile((m, n), row.d.dtype, "local"),  # type: ignore[valid-type]
+        ):
             with T.sblock("root"):
                 T.reads()
                 T.writes(D[0:m, 0:n])
@@ -104,11 +105,13 @@ def _copy(
     row: MatrixInstruction, shape: tuple[int, int], dtype: str, source: str, sink: str
 ) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
     m, n = shape
-    Source, Sink = _tile(shape, dtype, source), _tile(shape, dtype, sink)
 
     def function(implementation: bool) -> tirx.PrimFunc:
         @T.prim_func(s_tir=True)
-        def copy(X: Source, Y: Sink):  # type: ignore[no-untyped-def, valid-type]
+        def copy(  # type: ignore[no-untyped-def]
+            X: _tile(shape, dtype, source),  # type: ignore[valid-type]
+            Y: _tile(shape, dtype, sink),  # type: ignore[valid-type]
+        ):
             with T.sblock("root"):
                 T.reads(X[0:m, 0:n])
                 T.writes(Y[0:m, 0:n])
@@ -129,12 +132,14 @@ def _copy(
 
 def _compute(row: MatrixInstruction, scope: str) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
     (m, n, k), total = row.shape, row.d.dtype
-    Left, Right = _tile((m, k), row.a.dtype, scope), _tile((n, k), row.b.dtype, scope)
-    Sums = _tile((m, n), total, "local")
 
     def function(implementation: bool) -> tirx.PrimFunc:
         @T.prim_func(s_tir=True)
-        def compute(A: Left, B: Right, D: Sums):  # type: ignore[no-untyped-def, valid-type]
+        def compute(  # type: ignore[no-untyped-def]
+            A: _tile((m, k), row.a.dtype, scope),  # type: ignore[valid-type]
+            B: _tile((n, k), row.b.dtype, scope),  # type: ignore[valid-type]
+            D: _tile((m, n), total, "local"),  # type: ignore[valid-type]
+        ):
             with T.sblock("root"):
                 T.reads(D[0:m, 0:n], A[0:m, 0:k], B[0:n, 0:k])
                 T.writes(D[0:m, 0:n])

@@ -128,12 +128,11 @@ def _copy(kernel: Kernel, nest: Nest, ring: Buffer, iteration: dict[Any, Expr], 
     column, columns = nest.inner.loop_var, int(nest.inner.extent)
     value, conditions = _ir.zero_filled(nest.store.value)
     valid, source = _ir.all_of(conditions), Place.of(value) if isinstance(value, _ir.Load) else None
-    for size in PIECES if source is not None and nest.guard is None else ():
-        lanes = size // width(ring)
-        if kernel.vectorizable(source, valid, column, lanes, columns) and kernel.vectorizable(
-            Place.of(nest.store), None, column, lanes, columns
-        ):
-            return _copy_pieces(kernel, nest, sink, source, valid, size, iteration)
+    if source is not None and nest.guard is None:
+        for size in PIECES:
+            ends = (source, valid), (Place.of(nest.store), None)
+            if all(kernel.vectorizable(*end, column, size // width(ring), columns) for end in ends):
+                return _copy_pieces(kernel, nest, sink, source, valid, size, iteration)
     # Neighbouring threads take neighbouring elements of the source, which may be stored transposed.
     transposed = source is not None and not _ir.uses(source.indices[-1], column)
     loops = (nest.inner, nest.outer) if transposed else (nest.outer, nest.inner)
