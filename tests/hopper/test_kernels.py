@@ -22,7 +22,7 @@ from tvm_fp8.targets import Feature
 
 on_hopper = pytest.mark.gpu.with_args(Feature.WGMMA)
 BF16, DEEP = {"out_dtype": "bfloat16"}, {"n": 2120, "k": 1168}
-NARROW = TileConfig(n=16, warpgroups=1, swap=True)
+NARROW = TileConfig(n=16, warpgroups=1, swap=True, prefetch=4)
 
 CASES = {
     "fast": (spec(**FAST), TileConfig(n=256, cluster=2)),
@@ -41,6 +41,7 @@ CASES = {
     ),
     "blocks_192": (spec(n=520, **BLOCKS), TileConfig(n=192, cluster=2)),
     "blocks_176": (spec(n=1500, **BLOCKS), TileConfig(n=176, cluster=2, across=True)),
+    "wide": (spec(n=600, **BLOCKS, **BF16), TileConfig(wide=2, cluster=4, across=True, unroll=4)),
     "blocks_both_sides": (spec(scale_a="1x128", scale_b="1x128"), TileConfig(n=96)),
     "swapped": (spec(**ROWS, **BF16, b_dtype=E5M2, bias="float32"), NARROW),
     "swapped_one_row": (spec(m=1, **FAST), replace(NARROW, n=8)),

@@ -8,6 +8,7 @@ from tvm import s_tir
 from tvm.target import Target
 
 from ..codegen.tiles import budget
+from ..codegen.tiles.kernel import WARPGROUP_THREADS
 from ..errors import Error
 from ..targets import Feature, architecture, multiprocessors
 from ..tensor_intrin import wgmma
@@ -18,11 +19,13 @@ from .matmul import PROMOTION, Matmul
 from .tiles import K_TILE, TileConfig
 
 _ROWS = {(row.shape.n, row.a.dtype, row.b.dtype): row for row in wgmma.ROWS}
-_MOST_STAGES = 12
-_WARPGROUPS_AND_WAVES = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))
+_MOST_STAGES = 20
+_FRAGMENT_GRIDS = ((1, 1, 1), (2, 1, 1), (3, 1, 1), (2, 2, 1), (2, 1, 2))  # warpgroups, waves, wide
+_SPLITS = (2, 3, 4, 6, 8)
 _PANEL_SLOT = wgmma.M * 128  # the least that a warpgroup's stores need
 _BARRIERS = 1024
-_SWAP_BELOW = 257  # rows: from here on, neither operand is narrow
+_FEW_ROWS = 256  # up to here, reading B is what takes the time
+_MOST_SWAPPED = 64
 
 
 def accepts(matmul: Matmul, target: Target) -> bool:
@@ -57,19 +60,23 @@ def objection(matmul: Matmul, config: TileConfig, target: Target) -> str | None:
         return f"a block has registers for at most {max(budget.REBALANCED)} warpgroups"
     if (needed := registers(matmul, config)) > (there := budget.thread_registers(config.warpgroups)):
         return f"a thread needs {needed} registers and has {there}: lower n or waves"
+    # ptxas sizes each instruction by what a thread has at launch, before setmaxnreg gives it more.
+    at_launch = budget.REGISTER_FILE // ((config.warpgroups + 1) * WARPGROUP_THREADS)
+    if config.n // 2 + budget.OVERHEAD_REGISTERS > at_launch:
+        return f"{config.warpgroups} warpgroups have too few registers for n = {config.n}"
     if (needed := shared_memory(matmul, config)) > (there := architecture(target).shared_memory):
         return f"it needs {needed} bytes of shared memory and has {there}: use fewer stages or a smaller tile"
     return None
 
 
 def registers(matmul: Matmul, config: TileConfig) -> int:
-    fragments = config.waves * matmul.parts + matmul.promotes
-    return fragments * config.n // 2 + budget.OVERHEAD_REGISTERS + 8 * bool(matmul.scale_block)
+    fragments = config.waves * config.wide * matmul.parts + matmul.promotes
+    return fragments * config.n // 2 + budget.OVERHEAD_REGISTERS
 
 
 def shared_memory(matmul: Matmul, config: TileConfig) -> int:
     """An upper bound."""
-    rows, columns = config.rows(wgmma.M), config.n * matmul.parts
+    rows, columns = config.rows(wgmma.M), config.columns * matmul.parts
     each_stage, once = tiles.staged_inputs(matmul, config, wgmma.M)
     inbox = rows * config.n // tiles.owners(config) * config.split_k * 4 if config.split_k > 1 else 0
     panels = 0 if config.swap and not matmul.transposed else config.warpgroups * _PANEL_SLOT
@@ -77,44 +84,65 @@ def shared_memory(matmul: Matmul, config: TileConfig) -> int:
 
 
 def space(matmul: Matmul, target: Target) -> list[TileConfig]:
-    """Each tiling with every depth, band and unrolling that is worth a trial."""
+    """Each tiling with every depth, band, unrolling and prefetch that is worth a trial."""
     configs = []
     for tiling in tilings(matmul, target):
-        depths = {tiling.stages, max(tiling.stages - 1, 2), max(tiling.stages // 2, 2)}
-        bands = (1,) if hopper_cost.tile_counts(matmul, tiling)[0] == 1 else (2, 4, 8, 16)
-        unrolls = (1, 2, 4) if matmul.promotes else (1,)
-        configs += [
-            replace(tiling, stages=s, band=b, unroll=u) for s, b, u in product(sorted(depths), bands, unrolls)
-        ]
+        depths = sorted({tiling.stages, max(tiling.stages - 1, 2)})
+        bands = (tiling.band,) if hopper_cost.tile_counts(matmul, tiling)[0] <= 4 else (4, 8, 16)
+        unrolls = (2, 4, 8) if matmul.promotes else (1,)
+        prefetches = (0, 2, 4) if tiling.prefetch else (0,)
+        for stages, band, unroll, prefetch in product(depths, bands, unrolls, prefetches):
+            configs.append(replace(tiling, stages=stages, band=band, unroll=unroll, prefetch=prefetch))
     return configs
 
 
 def tilings(matmul: Matmul, target: Target) -> Iterator[TileConfig]:
     """The tile shapes and clusters that fit and are not plainly wasteful, with as many stages as fit."""
     room, sms = architecture(target).shared_memory, multiprocessors(target)
-    clusters = [(1, False, split) for split in (1, 2, 3, 4, 6, 8)] + [(2, False, 1), (2, True, 1)]
-    for swap, n, (warpgroups, waves) in product((False, True), wgmma.WIDTHS, _WARPGROUPS_AND_WAVES):
-        rows, columns = (matmul.columns, matmul.rows) if swap else (matmul.rows, matmul.columns)
-        too_large = n - 8 >= columns or (warpgroups * waves - 1) * wgmma.M >= max(rows, 1)
-        too_small = n < min(columns, 32) or (n % 16 and n > 8 and not swap and n < columns)
-        if (
-            (too_large and (n, warpgroups, waves) != (8, 1, 1))
-            or too_small
-            or (swap and matmul.rows >= _SWAP_BELOW)
-        ):
+    usual = TileConfig(stages=2, unroll=4 if matmul.promotes else 1, prefetch=4 * (matmul.rows <= _FEW_ROWS))
+    for swap, n, (warpgroups, waves, wide) in product((False, True), wgmma.WIDTHS, _FRAGMENT_GRIDS):
+        tile = replace(usual, swap=swap, n=n, warpgroups=warpgroups, waves=waves, wide=wide)
+        if _is_wasteful(matmul, tile) or objection(matmul, tile, target):
             continue
-        for cluster, across, split_k in clusters:
-            config = TileConfig(n, warpgroups, waves, 2, cluster, across, swap, split_k)
-            down, along = hopper_cost.tile_counts(matmul, replace(config, cluster=1))
-            if split_k > 1 and (
-                down * along * matmul.batches * split_k > 2 * sms or matmul.depth < 2 * K_TILE * split_k
-            ):
-                continue
-            if (cluster > 1 and (along if across else down) < 2) or objection(matmul, config, target):
-                continue
-            least = shared_memory(matmul, config)
-            more = (room - least) // (shared_memory(matmul, replace(config, stages=3)) - least)
-            yield replace(config, stages=min(2 + more, _MOST_STAGES))
+        down, along = hopper_cost.tile_counts(matmul, tile)
+        options = [tile]
+        options += [
+            replace(tile, cluster=c, across=x)
+            for c in (2, 4)
+            for x in (False, True)
+            if c <= (along if x else down)
+        ]
+        if waves * wide == 1:
+            splits = [
+                x
+                for x in _SPLITS
+                if down * along * matmul.batches * x <= sms and matmul.depth >= 2 * K_TILE * x
+            ]
+            options += [replace(tile, split_k=x) for x in splits]
+        for config in options:
+            if not objection(matmul, config, target):
+                least = shared_memory(matmul, config)
+                more = (room - least) // (shared_memory(matmul, replace(config, stages=3)) - least)
+                yield replace(config, stages=min(2 + more, _MOST_STAGES))
+
+
+def _is_wasteful(matmul: Matmul, tile: TileConfig) -> bool:
+    rows, columns = (matmul.columns, matmul.rows) if tile.swap else (matmul.rows, matmul.columns)
+    too_large = tile.columns - 8 * tile.wide >= max(columns, 1) or tile.rows(wgmma.M) - wgmma.M >= max(
+        rows, 1
+    )
+    too_small = tile.n < min(columns, 96 if tile.wide > 1 else 32)
+    # A swapped tile is stored value by value, and odd widths make narrow panels.
+    awkward = (
+        tile.waves * tile.n > _MOST_SWAPPED or matmul.rows > _FEW_ROWS
+        if tile.swap
+        else tile.n % 16 and 64 < tile.n < columns
+    )
+    return bool(too_large or too_small or awkward)
+
+
+def estimate(matmul: Matmul, config: TileConfig, target: Target) -> float:
+    return hopper_cost.microseconds(matmul, config, multiprocessors(target))
 
 
 def heuristic(matmul: Matmul, target: Target) -> TileConfig:
@@ -122,4 +150,4 @@ def heuristic(matmul: Matmul, target: Target) -> TileConfig:
     return min(tilings(matmul, target), key=lambda config: hopper_cost.microseconds(matmul, config, sms))
 
 
-FAMILY = Family("wgmma", TileConfig, accepts, space, heuristic, apply)
+FAMILY = Family("wgmma", TileConfig, accepts, space, heuristic, apply, objection, estimate)

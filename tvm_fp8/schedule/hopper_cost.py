@@ -1,31 +1,127 @@
-"""A model of how long a wgmma kernel takes, for ranking configs."""
+"""A model of how long a wgmma kernel takes, for ranking configs. Times are in cycles."""
+
+from dataclasses import dataclass
+from math import gcd
 
 from .._ir import ceil_div
+from ..codegen.tiles import budget
 from ..tensor_intrin import wgmma
 from .matmul import Matmul
 from .tiles import K_TILE, TileConfig
+
+_CYCLES_A_MICROSECOND = 1700
+_MACS_A_CYCLE = 4096
+_SHARED_BYTES_A_CYCLE = 128
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Fitted to an H100 by tools/fit_heuristic.py."""
+
+    launch: float = 1920
+    # One warpgroup's turn round the K loop, beyond its MMAs.
+    turn: float = 4.24
+    rolled: float = 141  # more, unless unrolled
+    drain: float = 79.1  # each wait for a partial sum
+    promote: float = 0.802  # each column of it
+    scale_run: float = 22.9  # each run of columns that shares a block scale
+    # Operand traffic.
+    block_bytes: float = 76.6  # a cycle, into one multiprocessor
+    l2_bytes: float = 10900
+    dram_bytes: float = 1640
+    latency: float = 1550  # from releasing a stage to having it full again
+    # What costs power, and so clocks, even where it is not the limit.
+    per_byte_read: float = 0.00101
+    per_byte_fetched: float = 0.00024
+    per_promoted: float = 0.000357
+    idle_credit: float = 0.171  # the share of idle multiprocessors' time that comes back
+    # The epilogue.
+    tile: float = 46.1
+    per_output: float = 0.117
+    per_stalled_output: float = 0.00902  # where it cannot wait in registers
+    per_scattered_output: float = 0.299  # where it is stored transposed
+    exchange: float = 382
+    per_exchanged: float = 0.386
+    crowded: float = 0.00658  # the slowdown where blocks may double up on a multiprocessor
+    sharpness: float = 6.04  # how nearly the slowest resource alone decides
+    memory_sharpness: float = 3.53
+
+
+WEIGHTS = Weights()
 
 
 def tile_counts(matmul: Matmul, config: TileConfig) -> tuple[int, int]:
     """Down and along, in the tiles of whole clusters."""
     rows, columns = (matmul.columns, matmul.rows) if config.swap else (matmul.rows, matmul.columns)
     down, along = (1, config.cluster) if config.across else (config.cluster, 1)
-    return ceil_div(max(rows, 1), config.rows(wgmma.M) * down), ceil_div(max(columns, 1), config.n * along)
+    return ceil_div(max(rows, 1), config.rows(wgmma.M) * down), ceil_div(
+        max(columns, 1), config.columns * along
+    )
 
 
-def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int) -> float:
-    rows, n = config.rows(wgmma.M), config.n * matmul.parts
-    down, along = tile_counts(matmul, config)
-    blocks = down * along * matmul.batches // matmul.parts * config.cluster * config.split_k
-    rounds, active = ceil_div(blocks, multiprocessors), min(blocks, multiprocessors)
+def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: Weights = WEIGHTS) -> float:
+    size = config.cluster * config.split_k
+    room = budget.resident_clusters(multiprocessors, size) * size
+    blocks = _tiles(matmul, config) * size
+    rounds = ceil_div(blocks, room) if not matmul.grouped else max(1, blocks / room + 0.5)
+    rounds -= w.idle_credit * (rounds - blocks / room)
     steps = ceil_div(matmul.depth, K_TILE * config.split_k)
-    one = 4 * max(config.n / 2, 16 + config.n / 4)
-    tensor = one * rows / 64 * matmul.parts
-    chain = config.waves * matmul.parts * (one + 200 + config.n) if matmul.promotes else 150
-    shared_rows = rows if config.across else n
-    fetched = (rows + n - shared_rows * (1 - 1 / config.cluster)) * K_TILE
-    step = max(tensor, chain, (rows + n) * K_TILE / 56, active * fetched / 3200) + fetched / 400
-    exchange = 800 + rows * n / 12 if config.split_k > 1 else 0
-    cycles = rounds * (steps * step * (1 + 0.8 / config.stages**2) + 300 + rows * n / 48 + exchange)
-    memory = (matmul.rows + matmul.columns) * matmul.depth * matmul.batches / 1650
-    return float(max(cycles, memory + exchange) + 0.1 * min(cycles, memory)) / 1700
+    finish = _epilogue(matmul, config, w)
+    compute = rounds * (steps * _step(matmul, config, min(blocks, room), w) + finish) - finish
+    memory = (
+        (matmul.rows + matmul.columns * matmul.parts)
+        * matmul.depth
+        * (matmul.batches // matmul.parts)
+        / w.dram_bytes
+    )
+    total = w.launch + _slowest(w.memory_sharpness, compute, memory) + finish
+    small = 2 * config.stages * (config.rows(wgmma.M) + config.columns * matmul.parts) * K_TILE < 220_000
+    return float(total * (1 + w.crowded * small) / _CYCLES_A_MICROSECOND)
+
+
+def _tiles(matmul: Matmul, config: TileConfig) -> float:
+    """Groups are of any size, so on average each leaves half a tile empty."""
+    down, along = tile_counts(matmul, config)
+    if not matmul.grouped:
+        return down * along * (matmul.batches // matmul.parts)
+    height = config.columns if config.swap else config.rows(wgmma.M)
+    height *= config.cluster if config.across == config.swap else 1
+    return max(1, matmul.rows / height + 0.5) * (down if config.swap else along) * matmul.batches
+
+
+def _step(matmul: Matmul, config: TileConfig, active: float, w: Weights) -> float:
+    """One K tile."""
+    rows, columns = config.rows(wgmma.M), config.columns * matmul.parts
+    fragments = config.waves * config.wide * matmul.parts
+    read = (wgmma.M + config.n) * K_TILE
+    mma = max(wgmma.M * config.n * K_TILE / _MACS_A_CYCLE, read / _SHARED_BYTES_A_CYCLE)
+    turn = w.turn
+    if matmul.promotes:
+        runs = config.n // gcd(config.n, K_TILE) if matmul.scale_block else 0
+        turn += w.rolled / config.unroll + fragments * (
+            mma + w.drain + w.promote * config.n + w.scale_run * runs
+        )
+    shared = rows if config.across else columns
+    fetched = (rows + columns - shared * (1 - 1 / config.cluster)) * K_TILE
+    limit = _slowest(
+        w.sharpness,
+        mma * fragments * config.warpgroups,
+        turn,
+        (rows + columns) * K_TILE / w.block_bytes,
+        active * fetched / w.l2_bytes,
+        w.latency / (config.stages - 1),
+    )
+    power = w.per_byte_read * read * fragments * config.warpgroups + w.per_byte_fetched * fetched
+    return limit + power + w.per_promoted * rows * columns * matmul.promotes
+
+
+def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> float:
+    outputs = config.rows(wgmma.M) * config.columns
+    each = w.per_output + w.per_stalled_output * matmul.promotes + w.per_scattered_output * config.swap
+    exchange = w.exchange + w.per_exchanged * outputs if config.split_k > 1 else 0
+    return w.tile + each * outputs / config.split_k + exchange
+
+
+def _slowest(sharpness: float, *times: float) -> float:
+    """A smooth maximum: resources that are nearly as slow also cost."""
+    return float(sum(time**sharpness for time in times) ** (1 / sharpness))

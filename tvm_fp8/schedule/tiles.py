@@ -31,7 +31,7 @@ _MOST_SCALES_A_TILE = 256  # coarse scales are fetched once a tile, for up to th
 class TileConfig:
     """How one matmul is tiled. "Rows" are the instruction's: those of A, or of B if swapped."""
 
-    n: int = 128  # the instruction's width, which is the tile's
+    n: int = 128  # the instruction's width
     warpgroups: int = 2  # each computes its own rows of the tile
     waves: int = 1  # the fragments that a warpgroup holds, one below the other
     stages: int = 4  # K tiles in flight
@@ -41,20 +41,36 @@ class TileConfig:
     split_k: int = 1  # blocks that share one tile, each summing a part of K
     band: int = 8  # tiles are walked in bands of this many tile rows, which keeps operands in L2
     unroll: int = 1  # of the loop over K tiles
+    prefetch: int = 0  # K tiles of B that start towards L2 while the previous kernel still runs
+    wide: int = 1  # the fragments that a warpgroup holds side by side
 
     def rows(self, instruction_rows: int) -> int:
         return self.warpgroups * self.waves * instruction_rows
 
+    @property
+    def columns(self) -> int:
+        return self.wide * self.n
+
 
 def objection(matmul: Matmul, config: TileConfig) -> str | None:
     """Why no tensor core could take this config."""
-    counts = (config.warpgroups, config.waves, config.cluster, config.split_k, config.band, config.unroll)
-    if min(counts) < 1 or config.stages < 2:
+    counts = (
+        config.wide,
+        config.warpgroups,
+        config.waves,
+        config.cluster,
+        config.split_k,
+        config.band,
+        config.unroll,
+    )
+    if min(counts) < 1 or config.stages < 2 or config.prefetch < 0:
         return "there must be at least 2 stages, and 1 of everything else"
     if config.cluster * config.split_k > MOST_CLUSTER or min(config.cluster, config.split_k) > 1:
         return f"a cluster has up to {MOST_CLUSTER} blocks, and serves either `cluster` or `split_k`"
     if config.split_k > 1 and matmul.scale_block and (static(matmul.k) or 1) % (K_TILE * config.split_k):
         return "with block scales, split_k must divide the number of blocks of K"
+    if config.wide > 1 and (config.split_k > 1 or config.swap or matmul.sequel.peak):
+        return "`wide` goes with neither swap, split-K nor a fused quantizer"
     if matmul.sequel.gate and config.split_k > 1:
         return "a gate cannot follow split-K"
     if matmul.sequel.peak and (config.n != QUANTIZER_BLOCK or config.swap or config.split_k > 1):
@@ -64,7 +80,7 @@ def objection(matmul: Matmul, config: TileConfig) -> str | None:
 
 def staged_inputs(matmul: Matmul, config: TileConfig, instruction_rows: int) -> tuple[int, int]:
     """Upper bounds on the bytes of staged scales and biases: (for each stage, for the rest)."""
-    extents = [config.rows(instruction_rows), config.n]
+    extents = [config.rows(instruction_rows), config.columns]
     extents = extents[::-1] if config.swap else extents
     each_stage = once = 0
     for vector in matmul.vectors:
@@ -125,7 +141,10 @@ class _Scheduler:
 
     def factor_sums(self) -> None:
         sch, config, matmul = self.sch, self.config, self.matmul
-        extents = [self.down * config.warpgroups * config.waves * self.row.shape.m, self.along * config.n]
+        extents = [
+            self.down * config.warpgroups * config.waves * self.row.shape.m,
+            self.along * config.columns,
+        ]
         rows, columns = self.oriented(*extents)
         children, sequel = sch.get_child_blocks(stages.root(sch)), matmul.sequel
         self.peak = sequel.peak and children[sequel.peak.position]
@@ -159,6 +178,9 @@ class _Scheduler:
         batch, parts = ([], batch) if self.matmul.sequel.gate else (batch, [])
         self.k_tiles, *k_inner = [k] if self.matmul.promotes else sch.split(k, [None, K_TILE])
         tiles, neighbours, (warpgroup, wave, i), j = self.split_into_tiles(i, j, self.row_factors)
+        *inside, j = self.split_columns(j)
+        parts = [*inside, *parts]
+        self.inner_loops = len(parts)
         (self.rank,), self.tiles = [*ranks, *neighbours], [*batch, *tiles]
         sch.reorder(*tiles, self.rank, self.k_tiles, warpgroup, wave, *parts, *self.oriented(i, j), *k_inner)
         if self.matmul.promotes:
@@ -180,8 +202,12 @@ class _Scheduler:
         down = [] if config.split_k > 1 or config.across else [self.down]
         along = [] if config.split_k > 1 or down else [self.along]
         tile_row, *rows = self.sch.split(i, [None, *down, *row_factors])
-        tile_column, *beside, columns = self.sch.split(j, [None, *along, config.n])
+        tile_column, *beside, columns = self.sch.split(j, [None, *along, config.columns])
         return [tile_row, tile_column], [*rows[: len(down)], *beside], rows[len(down) :], columns
+
+    def split_columns(self, columns: Any) -> list[Any]:
+        config = self.config
+        return self.sch.split(columns, [config.wide, config.n]) if config.wide > 1 else [columns]
 
     def attach_epilogue(self) -> None:
         sch, config = self.sch, self.config
@@ -235,11 +261,11 @@ class _Scheduler:
             sch.set_scope(block, 0, "local")
 
     def stage_operands(self) -> None:
-        for index in (
-            0,
-            1,
-        ):  # zero padding is inlined in the copy, where it becomes the fill of a tensor copy
-            self.stage(self.product, index, self.k_tiles)
+        """Zero padding is inlined in the copies, where it becomes the fill of a tensor copy."""
+        self.stage(self.product, self.matmul.a.read_index, self.k_tiles)
+        weights = self.stage(self.product, self.matmul.b.read_index, self.k_tiles)
+        if self.config.prefetch:
+            self.marks.append((weights, marks.PREFETCH, self.config.prefetch))
 
     def stage_scales(self) -> None:
         """A scale for each row travels with its K tile. Coarser ones are few, and are fetched once a tile."""
@@ -273,7 +299,7 @@ class _Scheduler:
             self.mark_fragment(sch.decompose_reduction(self.total, self.parts), oriented=True)
             self.mark_fragment(self.total, oriented=True)
         zero = sch.decompose_reduction(self.running, self.k_tiles)
-        self.marks.append((sch.get_loops(zero)[-4 - bool(self.matmul.sequel.gate)], marks.WARPGROUP, 1))
+        self.marks.append((sch.get_loops(zero)[-4 - self.inner_loops], marks.WARPGROUP, 1))
         self.mark_fragment(zero)
         if self.matmul.promotes:
             self.mark_fragment(sch.decompose_reduction(self.product, self.k_steps))
@@ -299,6 +325,9 @@ class _Scheduler:
     def mark_tile(self, rows: Any, *columns: Any) -> Any:
         """Cuts loops over the whole tile into fragments. Returns the loop over a fragment's rows."""
         warpgroup, _, rows = self.sch.split(rows, self.row_factors)
+        if self.config.wide > 1:
+            beside, *columns = self.split_columns(*columns)  # type: ignore[assignment]
+            self.sch.reorder(beside, rows)
         self.marks += [(warpgroup, marks.WARPGROUP, 1), *[(x, marks.FRAGMENT, 1) for x in (rows, *columns)]]
         return rows
 
@@ -308,12 +337,15 @@ class _Scheduler:
             self.sch.reorder(*loops[::-1])
         self.marks += [(loop, marks.FRAGMENT, 1) for loop in loops]
 
-    def stage(self, block: Block, read_index: int, loop: Any, maps: bool = False) -> None:
+    def stage(self, block: Block, read_index: int, loop: Any, maps: bool = False) -> Any:
+        """Copies an input to shared memory under the loop. Returns the copy's outermost loop."""
         sch = self.sch
         copy = sch.cache_read(block, read_index, self.shared)
         (stages.inline_maps if maps else stages.inline_views)(sch, copy)
         sch.compute_at(copy, loop, preserve_unit_loops=True, index=-2)
-        self.marks += [(x, marks.COPY, 1) for x in sch.get_loops(copy)[-len(sch.get(copy).iter_vars) :]]
+        loops = sch.get_loops(copy)[-len(sch.get(copy).iter_vars) :]
+        self.marks += [(x, marks.COPY, 1) for x in loops]
+        return loops[0]
 
     def inputs(self, block: Block) -> list[tuple[int, list[Any], list[Any]]]:
         """For each global buffer that the block's value reads: its read index, its loads, the tile's axes."""

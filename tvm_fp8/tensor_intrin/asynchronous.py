@@ -6,6 +6,7 @@ They only start the product. The "fp8" pipeline derives the swizzles, fences and
 from tvm import tirx
 from tvm.script import tirx as T
 
+from ..formats import FORMATS
 from .instruction import MatrixInstruction
 from .ops import MMA_ASYNC
 
@@ -18,7 +19,7 @@ def intrin_name(row: MatrixInstruction, swapped: bool) -> str:
 
 
 def make(row: MatrixInstruction, variant: str) -> tuple[tirx.PrimFunc, tirx.PrimFunc] | None:
-    if row.a.layout or row.b.layout or variant not in ("", SWAPPED):
+    if row.a.layout or row.b.layout or row.a.dtype not in FORMATS or variant not in ("", SWAPPED):
         return None
     swapped, (m, n, k) = variant == SWAPPED, row.shape
     rows, columns, a, b = (n, m, row.b, row.a) if swapped else (m, n, row.a, row.b)

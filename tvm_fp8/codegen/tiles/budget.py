@@ -11,10 +11,11 @@ from .kernel import SWIZZLE_BYTES, SWIZZLE_ROWS, WARP, WARPGROUP_THREADS, Kernel
 REGISTER_FILE = 65536
 MOST_REGISTERS = 255
 RESERVED_SHARED_MEMORY = 1024  # the system takes this for each resident block
-OVERHEAD_REGISTERS = 24  # addresses, cursors and temporaries
+OVERHEAD_REGISTERS = 32  # addresses, cursors and temporaries
 PRODUCER_THREADS = 2 * WARP
 SWIZZLE_ALIGNMENT = SWIZZLE_ROWS * SWIZZLE_BYTES
 _ALIGNMENT = 128
+_EPILOGUE_REGISTERS = 16
 
 # warpgroups that compute -> registers of (one of their threads, a producer's thread), after setmaxnreg
 REBALANCED = {2: (232, 40), 3: (160, 32)}
@@ -27,6 +28,11 @@ class Launch:
     rebalanced: tuple[int, int] | None  # if setmaxnreg is needed
 
 
+def resident_clusters(multiprocessors: int, size: int) -> int:
+    """A cluster lies within one GPC. Pairs fill them all; larger clusters leave about one SM in eleven idle."""
+    return max(1, (multiprocessors if size <= 2 else multiprocessors * 10 // 11) // size)
+
+
 def thread_registers(warpgroups: int) -> int:
     """The most that a computing thread can have."""
     return REBALANCED[warpgroups][0] if warpgroups in REBALANCED else MOST_REGISTERS
@@ -35,7 +41,7 @@ def thread_registers(warpgroups: int) -> int:
 def launch(kernel: Kernel, shared_memory: int) -> Launch:
     """Two blocks on a multiprocessor, where they fit, let the next kernel start while this one ends."""
     threads = kernel.warpgroups * WARPGROUP_THREADS + PRODUCER_THREADS
-    roomy = live_registers(kernel) + 2 * OVERHEAD_REGISTERS
+    roomy = live_registers(kernel) + OVERHEAD_REGISTERS + _EPILOGUE_REGISTERS
     allotted = REGISTER_FILE // (ceil_div(2 * threads, WARPGROUP_THREADS) * WARPGROUP_THREADS) // 8 * 8
     if 2 * shared_memory + RESERVED_SHARED_MEMORY <= kernel.architecture.shared_memory and roomy <= allotted:
         return Launch(threads, 2, None)

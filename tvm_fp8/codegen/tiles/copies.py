@@ -124,14 +124,15 @@ def _load_operand(kernel: Kernel, nest: Nest, analyzer: Any) -> Stmt:
     same_for_all = not uses(box.corner, kernel.rank) and rows % (kernel.cluster * SWIZZLE_ROWS) == 0
     blocks = kernel.cluster if same_for_all else 1
     height = next(h for h in range(TMA_MOST_BOX * blocks, 0, -SWIZZLE_ROWS * blocks) if rows % h == 0)
-    loads = []
+    loads, depth = [], marks.value(nest.loops[0], marks.PREFETCH, 0)
     for *at, row in product(*map(range, outer), range(0, rows, height)):
         *leading, top, left = box.corner
         source = ops.address(box.buffer, *leading, top + row, left)
         load = ops.LOAD_TILE(
             ops.address(nest.buffer, *nest.indices), source, height, columns, blocks, ops.UNSET
         )
-        loads.append(substitute(load, dict(zip(nest.variables, (*at, row, 0), strict=True))))
+        steps = [load, *[ops.PREFETCH_TILE(depth, source, height, columns, blocks)] * bool(depth)]
+        loads += substitute(steps, dict(zip(nest.variables, (*at, row, 0), strict=True)))
     return in_role(LOAD, *loads)
 
 

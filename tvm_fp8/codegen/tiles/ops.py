@@ -10,7 +10,7 @@ from ...tensor_intrin.ops import define
 # (&shared, &global, rows, columns, blocks, &barrier): a tensor copy that counts its bytes on the barrier.
 # With `blocks` > 1, each block of the cluster fetches its share of the rows, for all of them.
 LOAD_TILE = define("load_tile")
-PREFETCH_TILE = define("prefetch_tile")  # the same arguments: fetches into L2 only
+PREFETCH_TILE = define("prefetch_tile")  # (K tiles, &global, rows, columns, blocks): into L2 only
 COPY_WORD = define("copy_word")  # (&shared, &global, valid): asynchronous; zero where not valid
 
 # (instruction, &registers, &rows operand, &columns operand, accumulate)

@@ -5,7 +5,8 @@ from typing import Any
 
 from tvm import tirx
 
-from ..._ir import Buffer, Expr, Stmt, find, is_zero, rewrite, seq, statements, static
+from ..._ir import Buffer, Expr, Load, Stmt, find, is_zero, rewrite, seq, statements, static
+from ...tensor_intrin.asynchronous import SHARED
 from . import marks, ops
 from .kernel import COMPUTE, Kernel, accesses, role_of, unrolled, with_body
 
@@ -47,8 +48,13 @@ def _drained(steps: list[Stmt]) -> list[Stmt]:
             done += run
             continue
         done, mmas = _fold_zeroing(done, list(run), False)
+        # Loads of scales go behind the MMAs, where nothing waits for them.
+        loads = [step for step in done if _only_loads(step)] if not any(map(ops.MMA.matches, done)) else []
+        done = [step for step in done if step not in loads]
         pins = [_pin(piece) for piece in dict.fromkeys(map(_accumulator, mmas))]
-        done += statements(seq(*pins, ops.MMA_BEGIN(), *mmas, ops.MMA_COMMIT(), ops.MMA_WAIT(0), *pins))
+        done += statements(
+            seq(*pins, ops.MMA_BEGIN(), *mmas, ops.MMA_COMMIT(), *loads, ops.MMA_WAIT(0), *pins)
+        )
     return done
 
 
@@ -63,6 +69,12 @@ def _fold_zeroing(before: list[Stmt], mmas: list[Stmt], accumulate: Expr) -> tup
             first = next(at for at, mma in enumerate(mmas) if _accumulator(mma).same_as(piece))
             mmas[first] = tirx.Evaluate(ops.MMA(*mmas[first].value.args[:-1], accumulate))
     return before, mmas
+
+
+def _only_loads(step: Stmt) -> bool:
+    stores = find(step, tirx.BufferStore)
+    from_shared = all(isinstance(x.value, Load) and x.value.source.scope() == SHARED for x in stores)
+    return role_of(step) == COMPUTE and bool(stores) and from_shared
 
 
 def _accumulator(mma: Stmt) -> Buffer:

@@ -11,10 +11,19 @@ import tvm
 from tvm import tirx
 
 from ..._ir import Buffer, Expr, Stmt, cast, find, like, seq, statements, static, uses
-from . import marks, ops
-from .kernel import LOAD, SETUP, Kernel, calls, in_role, registers, rewrite_loops, role_of, serial
-
-_PREFETCHED_K_TILES = 8
+from . import budget, marks, ops
+from .kernel import (
+    LOAD,
+    SETUP,
+    Kernel,
+    calls,
+    in_role,
+    registers,
+    rewrite_calls,
+    rewrite_loops,
+    role_of,
+    serial,
+)
 
 
 def make_persistent(kernel: Kernel) -> Kernel:
@@ -25,7 +34,8 @@ def make_persistent(kernel: Kernel) -> Kernel:
         start = [] if role == SETUP else [ops.WAIT_FOR_GRID()]
         if role == LOAD:
             start = [*walk.prefetch(stmt), *start, ops.START_NEXT_GRID()]
-        roles.append(in_role(role, *start, rewrite_loops(stmt.body, marks.TILE, walk.loop)))
+        body = rewrite_calls(stmt.body, ops.PREFETCH_TILE, lambda *_: seq())
+        roles.append(in_role(role, *start, rewrite_loops(body, marks.TILE, walk.loop)))
     return kernel.changed(serial(walk.cluster, walk.clusters, seq(*roles), {marks.GRID: 1}), walk.cells)
 
 
@@ -39,7 +49,7 @@ class _Walk:
         self.one_each = bool(calls(kernel.body, ops.SEND))  # the exchange is not pipelined
         # Where data limits a loop, its extent is min(that limit, the most tiles).
         most = _count([x.extent.b if uses(x.extent, *self.bounds) else x.extent for x in self.tiles])
-        resident = max(1, kernel.multiprocessors // kernel.cluster)
+        resident = budget.resident_clusters(kernel.multiprocessors, kernel.cluster)
         self.clusters = tvm.sym.Analyzer().simplify(most if self.one_each else tirx.min(most, resident))
 
     def loop(self, outer: Any) -> Stmt:
@@ -88,11 +98,11 @@ class _Walk:
 
     def prefetch(self, role: Stmt) -> list[Stmt]:
         """The first K tiles may start towards L2 early: L2 is coherent, so that reads nothing stale."""
-        if self.bounds:
+        loads = calls(role, ops.PREFETCH_TILE)
+        if self.bounds or not loads:
             return []
         (k_loop,) = find(role, tirx.For, lambda x: marks.STAGES in x.annotations)
-        loads = [ops.PREFETCH_TILE(*call.args) for call in calls(k_loop, ops.LOAD_TILE)]
-        depth = tirx.min(k_loop.extent, like(k_loop.extent, _PREFETCHED_K_TILES))
+        depth = tirx.min(k_loop.extent, like(k_loop.extent, loads[0].args[0]))
         return [
             *self.place(self.tiles, self.cluster),
             serial(k_loop.loop_var, depth, seq(*loads), {"disable_unroll": True}),

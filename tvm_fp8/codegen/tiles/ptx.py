@@ -97,7 +97,7 @@ class Emitter:
         share = self.kernel.rank * (rows // blocks * columns * itemsize(ops.target_of(to).source.dtype))
         return ptx(text + ".multicast::cluster", self.at(to, share), *box, barrier, T.uint16(2**blocks - 1))
 
-    def prefetch_tile(self, _to: Any, source: Any, *args: Any) -> Expr:
+    def prefetch_tile(self, _depth: Any, source: Any, *args: Any) -> Expr:
         rank, box = self.box(source, *map(int, args[:3]))
         return ptx(f"cp.async.bulk.prefetch.tensor.{rank}.L2.global", *box)
 

@@ -6,7 +6,7 @@ from tvm.script import tirx as T
 from ..._ir import Buffer, Expr, Stmt, cast, itemsize, seq
 
 _SWIZZLE_MODES = {16: 0, 32: 1, 64: 2, 128: 3}  # by the bytes in a row of the box
-_L2_PROMOTION_256_BYTES = 3
+_L2_PROMOTION = 2  # 128 bytes
 _BY_SIZE = {1: "uint8", 2: "uint16", 4: "uint32"}  # the engine only moves bits
 
 
@@ -45,7 +45,7 @@ class TensorMaps:
                 descriptor_dtype=_BY_SIZE[size],
                 rank=rank,
                 swizzle=_SWIZZLE_MODES[columns * size] if rows > 1 else 0,
-                l2_promotion=_L2_PROMOTION_256_BYTES,
+                l2_promotion=_L2_PROMOTION,
             )
             steps += [tirx.Bind(var, T.tvm_stack_alloca("tensormap", 1)), encode]
         return seq(*steps)
