@@ -18,9 +18,10 @@ _FUNCTIONS = {
     "quantize": ".ops.quantize",
     "dequantize": ".ops.quantize",
     "warm": ".ops.warm",
+    "tune": ".ops.tuning",
     "explain": ".ops.tuning",
 }
-_MODULES = ("codegen", "legalize", "schedule", "tensor_intrin")
+_MODULES = ("codegen", "legalize", "schedule", "tensor_intrin", "tuning")
 
 __all__ = ["Error"]
 __all__ += [*_FUNCTIONS, *_MODULES]

@@ -1,6 +1,8 @@
-"""What importing the package adds to TVM: our ops and the "fp8" pipeline."""
+"""What importing the package adds to TVM: our ops, the "fp8" pipeline, and the tuner's call for RPC servers."""
 
 from typing import Any
+
+RUN_TRIAL = "tvm_fp8.run_trial.v1"  # what the tuner calls on an RPC server
 
 _registered = False
 
@@ -17,9 +19,20 @@ def register() -> None:
 
     ops.register()
     tvm.tirx.register_tir_pipeline("fp8", _pipeline)
+    tvm.register_global_func(RUN_TRIAL, _run_trial)
 
 
 def _pipeline() -> Any:
-    from .codegen.pipeline import pipeline
+    import tvm
 
-    return pipeline()
+    from .codegen.pipeline import pipeline
+    from .tuning.lookup import expand_configs
+
+    lower, *finalizers = pipeline()
+    return tvm.transform.Sequential([expand_configs, lower]), *finalizers
+
+
+def _run_trial(*args: Any) -> str:
+    from .tuning.farm import serve
+
+    return serve(*args)

@@ -13,7 +13,7 @@ from gemm_oracle import assert_equal, problem, product
 from places import on_each_device
 
 import tvm_fp8
-from tvm_fp8 import compiler, gemm
+from tvm_fp8 import _archive, compiler, gemm
 from tvm_fp8.ops import cache, copies, workers
 from tvm_fp8.ops.cache import Kernel
 from tvm_fp8.ops.definitions import GemmSpec, gemm_func
@@ -95,7 +95,7 @@ def test_two_writers_and_a_reader(folder, monkeypatch):
     writers, path = [python(code), python(code)], cache.path(STORE, CPU)
     while any(writer.poll() is None for writer in writers):
         if path.exists():
-            cache._members(path.read_bytes())  # raises on half an entry
+            _archive.members(path.read_bytes())  # raises on half an entry
         time.sleep(0.001)
     assert [writer.returncode for writer in writers] == [0, 0]
     assert [*folder.iterdir()] == [path]
@@ -129,7 +129,7 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
     path.write_bytes(damage(path.read_bytes()))
     cache.forget()
     assert_works()
-    assert cache._members(path.read_bytes())
+    assert _archive.members(path.read_bytes())
 
 
 def test_a_home_that_cannot_be_written(tmp_path, monkeypatch):
@@ -146,7 +146,7 @@ def test_a_home_that_cannot_be_written(tmp_path, monkeypatch):
 
 def test_an_entry_holds_the_device_module():
     entry = cache.compile_entry(Kernel(copies.number_func, (True,)), tvm_fp8.target("sm_90a"))
-    module = cache._members(entry)["cuda"]
+    module = _archive.members(entry)["cuda"]
     length = int.from_bytes(module[:8], "little")
     assert module[8 : 8 + length] in (b"cubin", b"cuda")  # with no GPU, TVM keeps the source
 

@@ -8,11 +8,8 @@ import functools
 import hashlib
 import importlib.metadata
 import inspect
-import io
 import os
 import platform
-import struct
-import tempfile
 import time
 import warnings
 import zipfile
@@ -27,14 +24,12 @@ from tvm import tirx
 from tvm.s_tir.meta_schedule.database import MemoryDatabase
 from tvm.target import Target
 
-from .. import _ir
+from .. import _archive, _ir
 from ..tuning import folders
 from .arrays import ALIGNMENT
 
 FOLDER_VARIABLE = "TVM_FP8_CACHE_DIR"
 _PACKAGE = Path(__file__).parent.parent
-_ENTRY_POINT = "main"
-_HOST = "host.ll"  # every other member of an entry is a device module, named by its kind
 _ABANDONED_AFTER = 3600  # seconds, for the half-written file of a writer that was killed
 
 
@@ -49,7 +44,7 @@ class Kernel:
     arguments: tuple[Hashable, ...]
 
     def func(self) -> tirx.PrimFunc:
-        return self.define(*self.arguments).with_attr("global_symbol", _ENTRY_POINT)
+        return self.define(*self.arguments).with_attr("global_symbol", _archive.ENTRY_POINT)
 
 
 _loaded: dict[tuple[Kernel, str], tvm_ffi.Function] = {}
@@ -59,12 +54,9 @@ programs: dict[Hashable, Any] = {}  # the planned calls, which hold these functi
 def load(kernel: Kernel, target: Target) -> tvm_ffi.Function:
     """The kernel from memory, else from disk, else from the compiler."""
     if (kernel, str(target)) not in _loaded:
-        members = None
         with contextlib.suppress(OSError, zipfile.BadZipFile):
-            members = _members(path(kernel, target).read_bytes())
-        if members is None:
-            return add(kernel, target, compile_entry(kernel, target))
-        _loaded[kernel, str(target)] = _function(members)
+            return _loaded.setdefault((kernel, str(target)), _archive.load(path(kernel, target).read_bytes()))
+        return add(kernel, target, compile_entry(kernel, target))
     return _loaded[kernel, str(target)]
 
 
@@ -75,7 +67,7 @@ def holds(kernel: Kernel, target: Target) -> bool:
 def add(kernel: Kernel, target: Target, entry: bytes) -> tvm_ffi.Function:
     """Keeps what `compile_entry` made, here or in another process."""
     _write(path(kernel, target), entry)
-    return _loaded.setdefault((kernel, str(target)), _function(_members(entry)))
+    return _loaded.setdefault((kernel, str(target)), _archive.load(entry))
 
 
 def forget() -> None:
@@ -116,13 +108,7 @@ def compile_entry(kernel: Kernel, target: Target) -> bytes:
 
     func = _with_our_alignment(kernel.func()) if target.kind.name == "llvm" else kernel.func()
     with tvm.transform.PassContext(), MemoryDatabase():  # not the caller's, which are no part of the key
-        module = compiler.compile(func, target).mod
-    entry = io.BytesIO()
-    with zipfile.ZipFile(entry, "w") as archive:
-        archive.writestr(_HOST, module.inspect_source("ll"))
-        if module.imports:
-            archive.writestr(*_device_module(module))
-    return entry.getvalue()
+        return _archive.pack(compiler.compile(func, target).mod)
 
 
 def _with_our_alignment(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -136,32 +122,6 @@ def _with_our_alignment(func: tirx.PrimFunc) -> tirx.PrimFunc:
         if tirx.buffer.is_buffer_var(old) and old.data_alignment > ALIGNMENT
     }  # fmt: skip
     return _ir.rewrite(func, _ir.Var, lambda var: relaxed.get(var, var))
-
-
-def _device_module(module: tvm.runtime.Module) -> tuple[str, bytes]:
-    """The kind and the bytes of the one imported module, cut from what TVM embeds in a shared library."""
-    (device,) = module.imports
-    blob = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
-    label = struct.pack("<Q", len(device.kind)) + device.kind.encode()
-    return device.kind, blob[blob.index(label) + len(label) + struct.calcsize("<Q") :]
-
-
-def _members(entry: bytes) -> dict[str, bytes]:
-    """Raises BadZipFile for a damaged entry: each member carries a checksum."""
-    try:
-        with zipfile.ZipFile(io.BytesIO(entry)) as archive:
-            return {_HOST: archive.read(_HOST)} | {name: archive.read(name) for name in archive.namelist()}
-    except Exception as error:  # damage to a header shows as any of half a dozen exceptions
-        raise zipfile.BadZipFile from error
-
-
-def _function(members: dict[str, bytes]) -> tvm_ffi.Function:
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, _HOST).write_bytes(members.pop(_HOST))
-        module = tvm_ffi.load_module(Path(scratch, _HOST))  # for good: a CUDA graph may hold its kernels
-    for kind, data in members.items():
-        module.import_module(tvm.get_global_func(f"ffi.Module.load_from_bytes.{kind}")(data))
-    return module[_ENTRY_POINT]
 
 
 def _write(destination: Path, entry: bytes) -> None:

@@ -1,16 +1,82 @@
 """`tune` and `explain`, which reach both the compiler and the array-level calls."""
 
+import os
 from collections.abc import Iterable
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
-from tvm.s_tir.meta_schedule.database import MemoryDatabase
+import tvm
+from tvm.s_tir.meta_schedule.database import Database, MemoryDatabase
 from tvm.target import Target
 
-from .. import compiler, targets
-from ..tuning import lookup, shipped
-from ..tuning.records import Problem, Record
+from .. import compiler, cuda_runtime, targets
+from ..errors import Error
+from ..tuning import folders, lookup, shipped
+from ..tuning.records import Problem, Record, machine
+from . import cache
 from .definitions import GemmSpec, gemm_func
 from .program import rehearsal
+
+
+def tune(
+    mod: compiler.Module,
+    target: str | Target | None = None,
+    *,
+    work_dir: str | os.PathLike[str] | None = None,
+    trials: int = 64,
+    rows: int | Iterable[int] = (),
+    farm: str | None = None,
+    timeout: float = 10.0,
+    quiet: bool = False,
+) -> Database:
+    """Searches for each matmul's fastest config, until `work_dir` holds that many `trials` of it.
+
+    `compile` and `gemm` find the records if `work_dir` is left out, or is named in $TVM_FP8_RECORDS;
+    `compile` also finds them within `with database:`. A symbolic M is tuned for the bucket of each of `rows`,
+    by default the function's "fp8.expected_rows". `farm` is an RPC tracker's "HOST:PORT/KEY". A candidate is
+    given up after about `timeout` seconds.
+    """
+    from ..tuning import report, session
+
+    resolved, folder = targets.target(target), Path(work_dir or folders.folders()[0]).expanduser()
+    rows = list(rows) if isinstance(rows, Iterable) else [rows]
+    if bad := [x for x in (trials, *rows) if not isinstance(x, Integral) or x < 1]:
+        raise Error(f"`trials` and `rows` must be positive integers, not {bad[0]!r}")
+    if farm is None:
+        _check_is_here(resolved)
+    tasks = {task.space.problem: task for task in session.tasks(compiler.as_module(mod), resolved, rows)}
+    if not tasks:
+        raise Error(f"there is no unscheduled matmul to tune that {machine(resolved)} has a schedule for")
+
+    outcomes, progress = [], report.Progress(trials, quiet)
+    try:
+        with session.Session(resolved, folder, farm, timeout, progress) as run:
+            for task in tasks.values():
+                outcomes.append(run.tune(task, trials))
+    finally:
+        cache.forget()
+        if outcomes:
+            report.conclude(folder, outcomes, quiet)
+    return session.database(outcomes, resolved)
+
+
+def _check_is_here(target: Target) -> None:
+    if target.kind.name == "llvm":
+        return
+    if target.kind.name == "rocm":
+        here = tvm.rocm().exist
+    else:
+        here = cuda_runtime.device(0) and _capability(targets.local_gpu()) == _capability(target)
+    if not here:
+        raise Error(
+            f"this machine has no {targets.architecture(target).name} GPU to time kernels on: "
+            "tune where there is one, or name a farm"
+        )
+
+
+def _capability(target: Target) -> str:
+    return targets.architecture(target).name.removesuffix("a")
 
 
 def explain(subject: Any, /, *args: Any, **kwargs: Any) -> list[lookup.Choice]:

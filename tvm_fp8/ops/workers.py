@@ -1,7 +1,6 @@
 """Compiles many kernels at once, a process each: lowering is Python, so threads would take turns."""
 
 import multiprocessing
-import os
 import pickle
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from tvm.target import Target
 
 from .. import cuda_runtime
 from ..errors import Error
+from ..tuning.workers import cores
 from . import cache
 from .cache import Kernel
 
@@ -45,10 +45,6 @@ def compile_all(jobs: Iterable[tuple[Kernel, Target]]) -> None:
                     cache.add(*distinct[key], entry)
     for job in distinct.values():
         cache.load(*job)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def serve(mailbox: str) -> None:

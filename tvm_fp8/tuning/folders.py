@@ -81,8 +81,9 @@ def parse(record: Any) -> list[Trial]:
 
 def ranked(trials: Iterable[Trial]) -> list[Record]:
     """Best first: the latest winners of a final, which were timed side by side, then the rest by time."""
-    good = sorted((x for x in trials if x.failure is None), key=lambda x: (-(x.won or 0), x.seconds))
-    return list(dict.fromkeys(x.record for x in good))
+    trials = sorted(trials, key=lambda x: (-(x.won or 0), x.seconds))
+    failed = {x.record for x in trials if x.failure}  # even once: it may be wrong only now and then
+    return list(dict.fromkeys(x.record for x in trials if x.record not in failed))
 
 
 def fingerprint(target: Target, k: int) -> list[list[str]]:
@@ -110,7 +111,7 @@ def _files(folder: Path) -> list[Path]:
     return sorted(file for level in _LEVELS for file in folder.glob(level + _FILE))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=256)
 def _read_file(file: Path, *_version: int) -> tuple[list[Trial], str | None]:
     trials, bad = _parse_lines(file.read_bytes().splitlines())
     if not bad:
@@ -120,20 +121,21 @@ def _read_file(file: Path, *_version: int) -> tuple[list[Trial], str | None]:
 
 
 def _parse_lines(lines: list[bytes]) -> tuple[list[Trial], list[tuple[int, str]]]:
-    trials, bad = [], []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            _workload, record = json.loads(line)
-        except (TypeError, ValueError):
-            bad.append((number, "is cut short, or is not a tuning record"))
-            continue
-        try:
-            trials += parse(record)
-        except ValueError as error:
-            bad.append((number, str(error)))
-    return trials, bad
+    parsed = [(number, _parse_line(line)) for number, line in enumerate(lines, 1) if line.strip()]
+    trials = [trial for _, found in parsed if isinstance(found, list) for trial in found]
+    return trials, [(number, reason) for number, reason in parsed if isinstance(reason, str)]
+
+
+@functools.lru_cache(maxsize=1 << 16)  # a run reads its file again after each trial
+def _parse_line(line: bytes) -> list[Trial] | str:
+    try:
+        _workload, record = json.loads(line)
+    except (TypeError, ValueError):
+        return "is cut short, or is not a tuning record"
+    try:
+        return parse(record)
+    except ValueError as error:
+        return str(error)
 
 
 def _is_text(value: Any) -> bool:

@@ -15,7 +15,7 @@ from ..schedule.default import schedule_function
 from ..schedule.family import Family
 from ..schedule.matmul import Matmul
 from . import folders, marks, shipped
-from .records import Problem, Record
+from .records import Problem, Record, machine
 
 Source = tuple[str, list[Record]]  # its name, and its records with the best first
 Sources = Callable[[], Iterable[Source]]
@@ -50,24 +50,37 @@ def schedule(
 ) -> tuple[tirx.PrimFunc, list[Choice]]:
     """Schedules what has no schedule. A config that the function itself carries comes before any record."""
     try:
-        pinned = {record.problem: record for record in marks.records(func)}
+        pinned = marks.records(func)
     except ValueError as error:
         raise Error(f"the function's tuning annotation {error}: apply the trace to it afresh") from None
-    choices = []
+    choices, unused = [], set(pinned)
 
     def choose(family: Family, matmul: Matmul, target: Target) -> Any:
         problem = Problem.of(matmul, target)
-        if record := pinned.get(problem):
+        if record := next(iter(_closest(pinned, problem)), None):
+            unused.discard(record)
             try:
                 found = "trace", fitted(record, family, matmul, target)
             except ValueError as error:
                 raise Error(f"the function's config `{record}` is of no use: {error}") from None
         else:
-            found = _recorded(known(), problem, family, matmul, target)
+            found = recorded(known(), family, matmul, target)
         choices.append(Choice(problem.product, *found))
         return choices[-1].config
 
-    return schedule_function(marks.erase(func), target, choose), choices
+    scheduled = schedule_function(marks.erase(func), target, choose)
+    if unused:
+        raise Error(
+            f"the function was tuned as `{unused.pop()}`, and has no such matmul on {machine(target)}: "
+            "compile it for the target that it was tuned for, or compile the plain function"
+        )
+    return scheduled, choices
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.ExpandConfigs")
+def expand_configs(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+    """The "fp8" pipeline's first pass: schedules the functions that MetaSchedule has annotated."""
+    return schedule(func, func.attrs["target"])[0] if marks.configs(func) else func
 
 
 def matmuls(func: tirx.PrimFunc, target: Target) -> list[tuple[Family, Matmul]]:
@@ -94,19 +107,24 @@ def fitted(record: Record, family: Family, matmul: Matmul, target: Target) -> An
     return config
 
 
-def _recorded(
-    known: Iterable[Source], problem: Problem, family: Family, matmul: Matmul, target: Target
-) -> tuple[str, Any]:
+def recorded(known: Iterable[Source], family: Family, matmul: Matmul, target: Target) -> tuple[str, Any]:
+    """(source, config)"""
+    problem = Problem.of(matmul, target)
     for source, records in known:
-        best: dict[str, Record] = {}
-        for record in records:
-            if (record.problem.machine, record.problem.product) == (problem.machine, problem.product):
-                best.setdefault(record.problem.epilogue, record)
-        for epilogue in sorted(best, key=lambda epilogue: (epilogue != problem.epilogue, epilogue)):
+        for record in _closest(records, problem):
             try:
-                return source, fitted(best[epilogue], family, matmul, target)
+                return source, fitted(record, family, matmul, target)
             except ValueError as error:
-                if epilogue == problem.epilogue:  # another epilogue's config is only worth a try
-                    message = f"skipped the tuning record `{best[epilogue]}`: {error}"
+                if record.problem == problem:  # another epilogue's config is only worth a try
+                    message = f"skipped the tuning record `{record}`: {error}"
                     warnings.warn(message, RuntimeWarning, stacklevel=1)
     return "heuristic", family.heuristic(matmul, target)
+
+
+def _closest(records: list[Record], problem: Problem) -> list[Record]:
+    """The first record of the problem, then the first with each other epilogue."""
+    best: dict[str, Record] = {}
+    for record in records:
+        if (record.problem.machine, record.problem.product) == (problem.machine, problem.product):
+            best.setdefault(record.problem.epilogue, record)
+    return [best[x] for x in sorted(best, key=lambda epilogue: (epilogue != problem.epilogue, epilogue))]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tvm.target import Target
 
 from .. import targets
+from .._ir import static
 
 if TYPE_CHECKING:  # a call that finds its kernel on disk reads records, and must not import the schedules
     from ..schedule.family import Family
@@ -32,6 +33,9 @@ class Problem:
 
     @classmethod
     def of(cls, matmul: "Matmul", target: Target) -> "Problem":
+        from ..schedule.buckets import bucket
+
+        rows = bucket(matmul.rows) if static(matmul.m) is None else matmul.rows
         traits = {
             f"batch={matmul.batches}": matmul.batches != 1,
             "grouped": matmul.grouped,
@@ -40,7 +44,7 @@ class Problem:
             "quantizer": matmul.sequel.peak is not None,
         }
         product = [
-            f"m={matmul.rows} n={matmul.columns} k={matmul.depth} {matmul.a.dtype}*{matmul.b.dtype}",
+            f"m={rows} n={matmul.columns} k={matmul.depth} {matmul.a.dtype}*{matmul.b.dtype}",
             f"block={matmul.scale_block}" if matmul.scale_block else matmul.accumulate,
             *(name for name, present in traits.items() if present),
         ]
@@ -76,8 +80,11 @@ class Record:
         return cls(Problem(*problem), family, tuple((name, int(value)) for name, value in pairs))
 
     def __str__(self) -> str:
-        fields = " ".join(f"{name}={value}" for name, value in self.fields)
-        return _SEPARATOR.join([f"v{VERSION}", *vars(self.problem).values(), self.family, fields])
+        return _SEPARATOR.join([f"v{VERSION}", *vars(self.problem).values(), self.family, self.settings])
+
+    @property
+    def settings(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.fields)
 
     def config(self, family: "Family") -> Any:
         """Fields that the record predates take their defaults. Raises ValueError with the reason."""

@@ -1,0 +1,77 @@
+"""How long a search takes, and how close it comes to the best config of a much wider sweep.
+
+    python benchmarks/search_quality.py [--shape MxNxK ...] [--mode precise]
+
+It exits with 1 unless every search takes at most 90 s and lands within 2%. It leaves no records behind.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import tvm_fp8
+from tvm_fp8 import compiler
+from tvm_fp8.cli import arguments
+from tvm_fp8.ops.definitions import gemm_func
+from tvm_fp8.tuning import folders, session
+
+SHAPES = [(4096, 4096, 4096), (512, 4096, 4096), (128, 4096, 7168)]
+MOST_SECONDS, MOST_GAP = 90, 0.02
+FINALISTS = 8
+
+
+def sweep(space, count):
+    """The most promising tilings and random variations of the first third of them, whatever the search did."""
+    random, chosen = np.random.default_rng(0), dict.fromkeys(space.seeds[: count // 3])
+    parents = space.seeds[:32]
+    while len(chosen) < min(count, len(space)):
+        child = space.neighbour(int(random.choice(parents)), random)
+        chosen[child] = None
+        parents = [*parents, child]
+    return [space.record(index) for index in chosen]
+
+
+def check(shape, args, folder):
+    func, target = gemm_func(arguments.spec_for(args.mode, *shape)), tvm_fp8.target(args.target)
+    start = time.monotonic()
+    tvm_fp8.tune(func, target, work_dir=folder / "search", trials=args.trials)
+    seconds = time.monotonic() - start
+    print(f"the search took {seconds:.1f} s", flush=True)
+    winner = folders.ranked(folders.read(folder / "search"))[0]
+
+    (task,) = session.tasks(compiler.as_module(func), target)
+    with session.Session(target, folder / "sweep") as run:
+        heuristic, *others = sweep(task.space, args.sweep)
+        run.try_all(task, [heuristic])
+        run.try_all(task, others)
+        finalists = folders.ranked(folders.read(folder / "sweep"))[:FINALISTS]
+        _, found, *times = run.compare(task, [winner, *finalists])
+    gap = found / min(times) - 1
+    print(
+        f"{'x'.join(map(str, shape))}: {args.trials} trials in {seconds:.1f} s found {found * 1e6:.2f} µs, "
+        f"{gap:+.1%} from the best of {len(others) + 1} configs: {finalists[np.argmin(times)].settings}\n",
+        flush=True,
+    )
+    return seconds <= MOST_SECONDS and gap <= MOST_GAP
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--shape", type=arguments.shape, nargs="+", default=SHAPES, metavar="MxNxK")
+    parser.add_argument("--mode", choices=arguments.MODES, default="precise")
+    parser.add_argument("--target")
+    parser.add_argument("--trials", type=int, default=64)
+    parser.add_argument("--sweep", type=int, default=300)
+    args, passed = parser.parse_args(), []
+    for shape in args.shape:
+        with tempfile.TemporaryDirectory() as folder:
+            passed.append(check(shape, args, Path(folder)))
+    return int(not all(passed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
