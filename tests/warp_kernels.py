@@ -31,13 +31,24 @@ def first_architecture(row):
     return next(arch.name for arch in targets.ARCHITECTURES.values() if arch.has(row.needs))
 
 
-def by_hand(name, tiles=(1, 1, 1), *, steps=1, warps=1, scope="shared", threads=None, swap=None, tweak=None):
+def by_hand(
+    name,
+    tiles=(1, 1, 1),
+    *,
+    steps=1,
+    warps=1,
+    scope="shared",
+    store="global",
+    threads=None,
+    swap=None,
+    tweak=None,
+):
     """A matmul of so many instructions, tensorized with the group alone. A stage is `steps` of them deep.
 
     The last three plant faults: other threads, other intrinsics, and a change to the copies.
     """
     row = INSTRUCTIONS[name]
-    group = get_intrin_group(name, load_scope=scope) | (swap or {})
+    group = get_intrin_group(name, load_scope=scope, store_scope=store) | (swap or {})
     m, n, k = row.shape
     shape = m * tiles[0] * warps, n * tiles[1], k * tiles[2] * steps
     sch = s_tir.Schedule(matmul(*shape, row.a.dtype, row.b.dtype, row.d.dtype))
@@ -49,8 +60,13 @@ def by_hand(name, tiles=(1, 1, 1), *, steps=1, warps=1, scope="shared", threads=
     sch.reorder(down, across, warp, stage, step, i, j, r)
     for loop, tag in ((down, "blockIdx.y"), (across, "blockIdx.x"), (warp, "threadIdx.y")):
         sch.bind(loop, tag)
+    way_out = [] if store == "global" else [sch.cache_write(block, 0, store)]
     tensorized = {"store": sch.cache_write(block, 0, "local")}
     sch.reverse_compute_at(tensorized["store"], warp)
+    for copy in way_out:
+        sch.reverse_compute_at(copy, warp)
+        _, x = sch.split(sch.fuse(*sch.get_loops(copy)[-2:]), [None, row.d.layout.threads])
+        sch.bind(x, "threadIdx.x")
     for index, key in enumerate(("load_a", "load_b")):
         copy = sch.cache_read(block, index, scope)
         if key in group:

@@ -86,6 +86,15 @@ def test_the_target_picks_the_instruction(arch, dtypes, rows, expected, tmp_path
     assert expected in text and "LDGSTS" in text and "LDSM" in text
 
 
+@pytest.mark.parametrize("grouping", ["batched", "contiguous"])
+def test_ragged_groups_with_block_scales_are_still_copied_in_whole_pieces(grouping):
+    spec = GemmSpec(
+        200, 1168, scale_a="1x128", scale_b="128x128", grouping=grouping, groups=3, expected_rows=16
+    )
+    text = tvm_fp8.assembly(gemm_func(spec), "sm_89")
+    assert "cp.async.cg" in text and "st.shared" not in text
+
+
 def check_amd(text, row):
     a, b = ({"e4m3": "fp8", "e5m2": "bf8"}[operand.short_name[:4]] for operand in (row.a, row.b))
     expected = "v_{}_f32_{}x{}x{}_{}_{}".format(row.family, *row.shape, a, b)

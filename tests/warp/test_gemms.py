@@ -7,7 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from spellings import SPELLINGS
 from tvm import s_tir, te
-from warp_kernels import extremes, first_architecture, on_gpu, simulated
+from warp_kernels import extremes, first_architecture, matmul, on_gpu, simulated
 
 import tvm_fp8
 from tvm_fp8 import compiler, targets
@@ -46,8 +46,8 @@ def check(run, arch, dtypes, shape, choose=None, kinds=("none", "none"), symboli
     options = {"out_dtype": "int32" if plain_integers else "float32", "expected_rows": m, **options}
     spec = GemmSpec(n, k, *dtypes, scale_a=kinds[0], scale_b=kinds[1], m=None if symbolic else m, **options)
     sch = s_tir.Schedule(func := gemm_func(spec))
-    matmul = recognize(func)
-    warp_family.apply(sch, matmul, (choose or warp_family.heuristic)(matmul, target), target)
+    found = recognize(func)
+    warp_family.apply(sch, found, (choose or warp_family.heuristic)(found, target), target)
 
     operands = extremes((m, k), dtypes[0]), extremes((n, k), dtypes[1], seed=1)
     if not plain_integers and "int" in dtypes[0]:  # scaled sums are float32, and must stay exact there
@@ -68,8 +68,8 @@ def check(run, arch, dtypes, shape, choose=None, kinds=("none", "none"), symboli
 
 
 def forcing(row, config):
-    def choose(matmul, target):
-        return WarpConfig(*config, instruction=warp_family.instructions(matmul, target).index(row))
+    def choose(found, target):
+        return WarpConfig(*config, instruction=warp_family.instructions(found, target).index(row))
 
     return choose
 
@@ -97,7 +97,7 @@ SCALINGS = [
 @pytest.mark.parametrize(("arch", "dtypes"), PATHS)
 @pytest.mark.parametrize(("kinds", "options"), SCALINGS[:2])
 def test_scales_in_the_simulator(arch, dtypes, kinds, options):
-    def choose(matmul, target):
+    def choose(found, target):
         return WarpConfig(16, 32, 128, 1, 2, 2)
 
     check(simulated, arch, dtypes, (19, 40, 272), choose, kinds, **options)
@@ -116,8 +116,8 @@ def any_config(run, paths, largest, data):
     shape[2] = data.draw(st.sampled_from([shape[2], -(-shape[2] // 16) * 16]))
     kinds, options = data.draw(st.sampled_from([(("none", "none"), {}), *SCALINGS]))
 
-    def choose(matmul, target):
-        return data.draw(st.sampled_from(warp_family.space(matmul, target)))
+    def choose(found, target):
+        return data.draw(st.sampled_from(warp_family.space(found, target)))
 
     check(run, arch, dtypes, shape, choose, kinds, **{"symbolic": data.draw(st.booleans()), **options})
 
@@ -143,7 +143,7 @@ def test_degenerate_shapes(run, shape, symbolic):
 
 
 def test_block_scales_on_a_matrix_narrower_than_a_tile():
-    def choose(matmul, target):
+    def choose(found, target):
         return WarpConfig(16, 32, 128, 1, 1, 2)
 
     check(simulated, "sm_80", ("int8", "uint8"), (14, 18, 139), choose, ("1x128", "128x128"))
@@ -190,12 +190,27 @@ def test_other_spellings(name):
 
 
 def test_the_space_never_saturates_and_holds_the_heuristics_choice():
-    matmul, target = (
+    found, target = (
         recognize(gemm_func(GemmSpec(512, 512, "int8", "int8", "int32"))),
         tvm_fp8.target("sm_86"),
     )
-    space, rows = warp_family.space(matmul, target), warp_family.instructions(matmul, target)
-    assert warp_family.heuristic(matmul, target) in space
+    space, rows = warp_family.space(found, target), warp_family.instructions(found, target)
+    assert warp_family.heuristic(found, target) in space
     assert {rows[config.instruction].name for config in space} == {"mma_m16n8k32_s8_s8", "mma_m16n8k16_s8_s8"}
-    assert not any(warp_family.objection(matmul, config, target) for config in space[::20])
-    assert warp_family.objection(matmul, WarpConfig(instruction=1), target)
+    assert not any(warp_family.objection(found, config, target) for config in space[::20])
+    assert warp_family.objection(found, WarpConfig(instruction=1), target)
+
+
+@pytest.mark.parametrize(("run", "arch"), [(simulated, "sm_80"), pytest.param(on_gpu, "sm_80", marks=GPU)])
+def test_all_extents_symbolic(run, arch):
+    mod = compiler.scheduled(matmul(*map(te.var, "mnk"), "uint8", "int8", "int32"), tvm_fp8.target(arch))
+    a, b = extremes((9, 70), "uint8"), extremes((21, 70), "int8")
+    np.testing.assert_array_equal(run(mod, arch, [a, b], (9, 21), "int32"), product(a, b))
+
+
+@pytest.mark.parametrize(("run", "batch"), [(simulated, 3), pytest.param(on_gpu, 70_000, marks=GPU)])
+def test_a_symbolic_batch(run, batch):
+    spec = GemmSpec(8, 16, out_dtype="float32", grouping="batched", expected_rows=16)
+    a, b = extremes((batch, 17, 16), E4M3), extremes((batch, 8, 16), E4M3)
+    mod = compiler.scheduled(gemm_func(spec), tvm_fp8.target("sm_89"))
+    assert_equal(run(mod, "sm_89", [a, b], (batch, 17, 8), "float32"), product(a, b))

@@ -45,9 +45,11 @@ def test_one_tile_on_the_gpu(row):
 @pytest.mark.parametrize(
     "run", [simulated, pytest.param(on_gpu, marks=pytest.mark.gpu.with_args(Feature.MMA_SYNC))]
 )
+@pytest.mark.parametrize("store_through_it", [False, True])
 @pytest.mark.parametrize("scope", ["shared", "shared.dyn"])
-def test_several_warps_and_stages(run, scope):
-    check(run, INSTRUCTIONS["mma_m16n8k32_s8_u8"], tiles=(2, 2, 3), steps=4, warps=2, scope=scope)
+def test_several_warps_and_stages(run, scope, store_through_it):
+    places = {"scope": scope, "store": scope if store_through_it else "global"}
+    check(run, INSTRUCTIONS["mma_m16n8k32_s8_u8"], tiles=(2, 2, 3), steps=4, warps=2, **places)
 
 
 @pytest.mark.parametrize(

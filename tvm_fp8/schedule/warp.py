@@ -63,7 +63,7 @@ def apply(
     band, tile_column, warp_column, j = sch.split(
         j, [None, _band(matmul, config), config.warps_across, config.columns // config.warps_across]
     )
-    sch.reorder(band, tile_row, tile_column, warp_row, warp_column, k_tiles, i, j, *k_inner)
+    sch.reorder(band, *batch, tile_row, tile_column, warp_row, warp_column, k_tiles, i, j, *k_inner)
     if promoted:
         sch.compute_at(product, k_tiles, preserve_unit_loops=True)
     sch.reverse_compute_at(out, warp_column, preserve_unit_loops=True)
@@ -84,10 +84,8 @@ def apply(
         sch.compute_at(copy, k_tiles, preserve_unit_loops=True)
         marks += [(sch.get_loops(copy)[-2], BLOCK_COPY, 1), (sch.get_loops(load)[-2], LANES, row.name)]
 
-    if batch:
-        sch.bind(sch.fuse(*batch), "blockIdx.z")
     sch.bind(band, "blockIdx.y")
-    sch.bind(sch.fuse(tile_row, tile_column), "blockIdx.x")
+    sch.bind(sch.fuse(*batch, tile_row, tile_column), "blockIdx.x")  # the only axis that may exceed 65,535
 
     elementwise = [out, sch.decompose_reduction(product, k_steps if promoted else k_tiles)]
     if promoted:
