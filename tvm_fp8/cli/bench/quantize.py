@@ -6,7 +6,7 @@ import tvm_fp8
 
 from .contest import Candidate, Case, Contest
 from .shapes import Shapes
-from .tensors import DEVICE, normal, widened
+from .tensors import normal, widened
 
 _BLOCKS = {"row": (1, -1), "1x128": (1, 128), "128x128": (128, 128)}
 _E4M3_ERROR = 2**-4  # half a step of three mantissa bits
@@ -21,9 +21,9 @@ def contest(case: Case) -> Contest:
     m, k = case.shape
     nbytes = m * k * (2 + 1)
 
-    def copy(x: torch.Tensor) -> torch.Tensor:
-        half = x.view(torch.uint8).flatten()[: nbytes // 2]
-        return torch.empty(nbytes // 2, dtype=torch.uint8, device=DEVICE).copy_(half)
+    def half(x: torch.Tensor) -> torch.Tensor:
+        """Read once and written once, it is as many bytes."""
+        return x.flatten()[: nbytes // 8 * 2].view(torch.float32)
 
     return Contest(
         operands=lambda: normal((m, k)),
@@ -31,7 +31,10 @@ def contest(case: Case) -> Contest:
         ours=Candidate(
             lambda x: tvm_fp8.quantize(x, block=_BLOCKS[case.mode]), lambda _, pair: widened(*pair)
         ),
-        peers={"copy": Candidate(copy, None)},
+        peers={  # in a graph, a large memcpy can be slower than a kernel
+            "memcpy": Candidate(lambda x: half(x).clone(), None),
+            "copy kernel": Candidate(lambda x: -half(x), None),
+        },
         flops=0,
         nbytes=nbytes,
         tolerance=_E4M3_ERROR,
