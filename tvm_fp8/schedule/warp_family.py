@@ -31,10 +31,11 @@ _PRODUCTS_A_CYCLE = 2048  # of 8-bit operands
 _SHARED_BYTES_A_CYCLE = 128
 _L2_BYTES_A_CYCLE = 40
 _DRAM_BYTES_A_CYCLE = 13
-_LATENCY = 1200  # of a stage's copy
+_LATENCY = 1800  # of a stage's copy
 _STAGE_OVERHEAD = 120  # of its barrier, and of the first loads after it
 _REGISTER_FILE = 64 * 1024
 _OTHER_REGISTERS = 80
+_RESERVED_BYTES = 1024  # of shared memory, by each block
 _SCHEDULERS = 4  # fewer warps than these leave tensor cores idle
 _STEPS_A_CYCLE = 0.35  # instructions of one warp, which mostly wait for each other
 _STEPS_A_WORD = {"": 0.25, "float16": 4, "bfloat16": 10}  # to load a word, by what it is widened to
@@ -151,36 +152,49 @@ def _products(config: WarpConfig, row: MatrixInstruction) -> int:
 
 
 def _cost(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: Target) -> float:
-    """The time of the busiest multiprocessor: each stage waits for its slowest resource."""
-    arch, units, stage = architecture(target), multiprocessors(target), _stage_bytes(config, row)
+    """The time of the busiest multiprocessor. A last round of few blocks hides little latency."""
+    arch, units = architecture(target), multiprocessors(target)
     down = ceil_div(max(matmul.rows, 1), config.rows)
     blocks = max(matmul.batches * down * ceil_div(matmul.columns, config.columns), 1)
     registers = (_sums(matmul, config, row, target) + _OTHER_REGISTERS) * config.warps * arch.warp_size
+    memory = config.stages * _stage_bytes(config, row) + _RESERVED_BYTES
+    resident = max(min((arch.shared_memory + _RESERVED_BYTES) // memory, _REGISTER_FILE // registers), 1)
     share = ceil_div(blocks, units)
-    resident = max(min(share, arch.shared_memory // (config.stages * stage), _REGISTER_FILE // registers), 1)
-    warps = resident * config.warps
+    # The part of B that comes from DRAM, whose bandwidth idle multiprocessors leave to the others.
+    fresh = blocks / (units * share) / down
+    rounds, rest = divmod(share, resident)
+    return sum(
+        count * together * _block_cost(matmul, config, row, arch.warp_size, together, fresh)
+        for count, together in ((rounds, resident), (1, rest))
+        if count and together
+    )
 
+
+def _block_cost(
+    matmul: Matmul, config: WarpConfig, row: MatrixInstruction, lanes: int, resident: int, fresh: float
+) -> float:
+    """One of `resident` blocks that run together: each stage waits for its slowest resource."""
+    stage, warps = _stage_bytes(config, row), resident * config.warps
     # Each warp loads, and perhaps widens, all that it multiplies.
     reads = (
         (row.a, config.rows * config.depth * config.warps_across * itemsize(row.a.dtype)),
         (row.b, config.columns * config.depth * config.warps_down * itemsize(row.b.dtype)),
     )
     per_word = sum(size * _STEPS_A_WORD[x.widened_to] for x, size in reads) + stage * _STEPS_TO_COPY_A_WORD
-    steps = per_word / (arch.warp_size * _REGISTER) + _products(config, row) * config.warps
+    steps = per_word / (lanes * _REGISTER) + _products(config, row) * config.warps
     products = config.rows * config.columns * config.depth * itemsize(row.a.register_dtype)
-    fresh = config.columns * itemsize(row.b.dtype) * config.depth / down * min(blocks / units, 1)
     limits = (
         products / _PRODUCTS_A_CYCLE / min(warps / _SCHEDULERS, 1),
         steps / min(warps * _STEPS_A_CYCLE, _SCHEDULERS),
         (stage + sum(size for _, size in reads)) / _SHARED_BYTES_A_CYCLE,
         stage / _L2_BYTES_A_CYCLE,
-        fresh / _DRAM_BYTES_A_CYCLE,
+        fresh * config.columns * itemsize(row.b.dtype) * config.depth / _DRAM_BYTES_A_CYCLE,
         _LATENCY / (resident * (config.stages - 1)),
     )
     each = max(limits) + _IMPERFECT_OVERLAP * sum(limits) + _STAGE_OVERHEAD / resident
     if resident == 1:  # no other block works while this one waits at a barrier or stores its tile
         each *= 1 + _IMPERFECT_OVERLAP
-    return share * (ceil_div(matmul.depth, config.depth) * each + _LATENCY / resident)
+    return ceil_div(matmul.depth, config.depth) * each + _LATENCY / resident
 
 
 FAMILY = Family("warp", WarpConfig, accepts, space, heuristic, apply, objection, estimate)
