@@ -89,7 +89,7 @@ def space(matmul: Matmul, target: Target) -> list[TileConfig]:
     for tiling in tilings(matmul, target):
         depths = sorted({tiling.stages, max(tiling.stages - 1, 2)})
         bands = (tiling.band,) if hopper_cost.tile_counts(matmul, tiling)[0] <= 4 else (4, 8, 16)
-        unrolls = (2, 4, 8) if matmul.promotes else (1,)
+        unrolls = (2, 4) if matmul.promotes else (1,)
         prefetches = (0, 2, 4) if tiling.prefetch else (0,)
         for stages, band, unroll, prefetch in product(depths, bands, unrolls, prefetches):
             configs.append(replace(tiling, stages=stages, band=band, unroll=unroll, prefetch=prefetch))

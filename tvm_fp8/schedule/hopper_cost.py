@@ -18,33 +18,36 @@ _SHARED_BYTES_A_CYCLE = 128
 class Weights:
     """Fitted to an H100 by tools/fit_heuristic.py."""
 
-    launch: float = 1920
+    launch: float = 2920
     # One warpgroup's turn round the K loop, beyond its MMAs.
-    turn: float = 4.24
-    rolled: float = 141  # more, unless unrolled
-    drain: float = 79.1  # each wait for a partial sum
-    promote: float = 0.802  # each column of it
-    scale_run: float = 22.9  # each run of columns that shares a block scale
+    turn: float = 0.75
+    rolled: float = 158  # more, unless unrolled
+    drain: float = 37.1  # each wait for a partial sum
+    promote: float = 0.351  # each column of it
+    scale_run: float = 27  # each run of columns that shares a block scale
     # Operand traffic.
-    block_bytes: float = 76.6  # a cycle, into one multiprocessor
-    l2_bytes: float = 10900
-    dram_bytes: float = 1640
-    latency: float = 1550  # from releasing a stage to having it full again
+    block_bytes: float = 88.8  # a cycle, into one multiprocessor
+    l2_bytes: float = 10500
+    dram_bytes: float = 1690
+    latency: float = 1260  # from releasing a stage to having it full again
+    coupling: float = 26.5  # more, where a cluster's blocks wait for each other
+    repeated_miss: float = 0.269  # the loss of bandwidth where several clusters ask memory for the same rows
+    per_shared_row: float = 0.475  # that a pair of blocks multicasts
     # What costs power, and so clocks, even where it is not the limit.
-    per_byte_read: float = 0.00101
-    per_byte_fetched: float = 0.00024
-    per_promoted: float = 0.000357
-    idle_credit: float = 0.171  # the share of idle multiprocessors' time that comes back
+    per_byte_read: float = 0.00121
+    per_byte_fetched: float = 0.000276
+    per_promoted: float = 0.000106
+    idle_credit: float = 0.141  # the share of idle multiprocessors' time that comes back
     # The epilogue.
-    tile: float = 46.1
-    per_output: float = 0.117
-    per_stalled_output: float = 0.00902  # where it cannot wait in registers
-    per_scattered_output: float = 0.299  # where it is stored transposed
-    exchange: float = 382
-    per_exchanged: float = 0.386
-    crowded: float = 0.00658  # the slowdown where blocks may double up on a multiprocessor
-    sharpness: float = 6.04  # how nearly the slowest resource alone decides
-    memory_sharpness: float = 3.53
+    tile: float = 7.2
+    per_output: float = 0.0759
+    per_stalled_output: float = 0.035  # where it cannot wait in registers
+    per_scattered_output: float = 0.239  # where it is stored transposed
+    exchange: float = 6.47
+    per_exchanged: float = 0.325
+    crowded: float = 0.00497  # the slowdown where blocks may double up on a multiprocessor
+    sharpness: float = 4.28  # how nearly the slowest resource alone decides
+    memory_sharpness: float = 3
 
 
 WEIGHTS = Weights()
@@ -64,16 +67,11 @@ def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: We
     room = budget.resident_clusters(multiprocessors, size) * size
     blocks = _tiles(matmul, config) * size
     rounds = ceil_div(blocks, room) if not matmul.grouped else max(1, blocks / room + 0.5)
-    rounds -= w.idle_credit * (rounds - blocks / room)
+    rounds -= w.idle_credit * (rounds - max(1, blocks / room))
     steps = ceil_div(matmul.depth, K_TILE * config.split_k)
     finish = _epilogue(matmul, config, w)
     compute = rounds * (steps * _step(matmul, config, min(blocks, room), w) + finish) - finish
-    memory = (
-        (matmul.rows + matmul.columns * matmul.parts)
-        * matmul.depth
-        * (matmul.batches // matmul.parts)
-        / w.dram_bytes
-    )
+    memory = _memory(matmul, config, w)
     total = w.launch + _slowest(w.memory_sharpness, compute, memory) + finish
     small = 2 * config.stages * (config.rows(wgmma.M) + config.columns * matmul.parts) * K_TILE < 220_000
     return float(total * (1 + w.crowded * small) / _CYCLES_A_MICROSECOND)
@@ -87,6 +85,15 @@ def _tiles(matmul: Matmul, config: TileConfig) -> float:
     height = config.columns if config.swap else config.rows(wgmma.M)
     height *= config.cluster if config.across == config.swap else 1
     return max(1, matmul.rows / height + 0.5) * (down if config.swap else along) * matmul.batches
+
+
+def _memory(matmul: Matmul, config: TileConfig, w: Weights) -> float:
+    """Reading both operands once."""
+    down, along = tile_counts(matmul, config)
+    readers = (down, along) if config.swap else (along, down)
+    sizes = matmul.rows, matmul.columns * matmul.parts
+    rows = sum(size * (1 + w.repeated_miss * (1 - 1 / n)) for size, n in zip(sizes, readers, strict=True))
+    return rows * matmul.depth * (matmul.batches // matmul.parts) / w.dram_bytes
 
 
 def _step(matmul: Matmul, config: TileConfig, active: float, w: Weights) -> float:
@@ -107,9 +114,9 @@ def _step(matmul: Matmul, config: TileConfig, active: float, w: Weights) -> floa
         w.sharpness,
         mma * fragments * config.warpgroups,
         turn,
-        (rows + columns) * K_TILE / w.block_bytes,
+        (rows + columns) * K_TILE / w.block_bytes + w.per_shared_row * shared * (config.cluster == 2),
         active * fetched / w.l2_bytes,
-        w.latency / (config.stages - 1),
+        (w.latency + w.coupling * (config.cluster > 1)) / (config.stages - 1),
     )
     power = w.per_byte_read * read * fragments * config.warpgroups + w.per_byte_fetched * fetched
     return limit + power + w.per_promoted * rows * columns * matmul.promotes
@@ -117,7 +124,8 @@ def _step(matmul: Matmul, config: TileConfig, active: float, w: Weights) -> floa
 
 def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> float:
     outputs = config.rows(wgmma.M) * config.columns
-    each = w.per_output + w.per_stalled_output * matmul.promotes + w.per_scattered_output * config.swap
+    stalls = matmul.promotes or config.waves * config.columns > wgmma.WIDTHS[-1]
+    each = w.per_output + w.per_stalled_output * stalls + w.per_scattered_output * config.swap
     exchange = w.exchange + w.per_exchanged * outputs if config.split_k > 1 else 0
     return w.tile + each * outputs / config.split_k + exchange
 

@@ -178,7 +178,7 @@ class _Scheduler:
         batch, parts = ([], batch) if self.matmul.sequel.gate else (batch, [])
         self.k_tiles, *k_inner = [k] if self.matmul.promotes else sch.split(k, [None, K_TILE])
         tiles, neighbours, (warpgroup, wave, i), j = self.split_into_tiles(i, j, self.row_factors)
-        *inside, j = self.split_columns(j)
+        *inside, j = sch.split(j, [config.wide, config.n]) if config.wide > 1 else [j]
         parts = [*inside, *parts]
         self.inner_loops = len(parts)
         (self.rank,), self.tiles = [*ranks, *neighbours], [*batch, *tiles]
@@ -204,10 +204,6 @@ class _Scheduler:
         tile_row, *rows = self.sch.split(i, [None, *down, *row_factors])
         tile_column, *beside, columns = self.sch.split(j, [None, *along, config.columns])
         return [tile_row, tile_column], [*rows[: len(down)], *beside], rows[len(down) :], columns
-
-    def split_columns(self, columns: Any) -> list[Any]:
-        config = self.config
-        return self.sch.split(columns, [config.wide, config.n]) if config.wide > 1 else [columns]
 
     def attach_epilogue(self) -> None:
         sch, config = self.sch, self.config
@@ -325,9 +321,6 @@ class _Scheduler:
     def mark_tile(self, rows: Any, *columns: Any) -> Any:
         """Cuts loops over the whole tile into fragments. Returns the loop over a fragment's rows."""
         warpgroup, _, rows = self.sch.split(rows, self.row_factors)
-        if self.config.wide > 1:
-            beside, *columns = self.split_columns(*columns)  # type: ignore[assignment]
-            self.sch.reorder(beside, rows)
         self.marks += [(warpgroup, marks.WARPGROUP, 1), *[(x, marks.FRAGMENT, 1) for x in (rows, *columns)]]
         return rows
 

@@ -32,14 +32,18 @@ from .kernel import (
     with_body,
 )
 
-TILE_STAGES = 2  # of what is fetched once a tile
 _STAGE, _PARITY, _PREVIOUS = range(3)  # the cursor
 
 
 def pipeline_stages(kernel: Kernel) -> Kernel:
     (k_loop,), (*_, tile_loop) = kernel.loops(marks.STAGES), kernel.loops(marks.TILE)
     kernel = _pipeline(kernel, k_loop.loop_var, "k", marks.value(k_loop, marks.STAGES))
-    return _pipeline(kernel, tile_loop.loop_var, "tile", TILE_STAGES)
+    # What only the epilogue reads has a whole K loop to arrive. What that loop reads is fetched a tile ahead.
+    fetched = {
+        x.buffer for s in statements(tile_loop.body) if role_of(s) == FETCH for x in find(s, tirx.BufferStore)
+    }
+    ahead = any(buffer in fetched for buffer, _ in accesses(k_loop))
+    return _pipeline(kernel, tile_loop.loop_var, "tile", 1 + ahead)
 
 
 class _Ring:
@@ -138,9 +142,10 @@ def _read(ring: _Ring, loop: Any, steps: list[Stmt], filled: set[Buffer]) -> tup
     if ops.MMA.matches(steps[first]):  # ptxas wants no branch between wgmma and its fence
         first = max(at for at in range(first) if ops.MMA_BEGIN.matches(steps[at]))
     release, after = seq(ring.release(_STAGE)), []
-    if ops.MMA.matches(steps[last]):  # it reads until it is waited for
-        last = next(at for at in range(last, len(steps)) if ops.MMA_WAIT.matches(steps[at]))
-        if int(steps[last].value.args[0]):
+    if mmas := [at for at in reading if ops.MMA.matches(steps[at])]:  # they read until they are waited for
+        wait = next(at for at in range(mmas[-1], len(steps)) if ops.MMA_WAIT.matches(steps[at]))
+        last = max(last, wait)
+        if int(steps[wait].value.args[0]):
             release = when(loop.loop_var > 0, ring.release(_PREVIOUS))
             after = [when(loop.extent > 0, ring.release(_PREVIOUS))]
     return [

@@ -4,11 +4,25 @@ from typing import Any
 
 from tvm import tirx
 
-from ..._ir import Buffer, Expr, Load, Stmt, all_of, find, overshoot, rewrite, static, when
+from ..._ir import (
+    Buffer,
+    Expr,
+    Load,
+    Stmt,
+    all_of,
+    ceil_div,
+    dtype_of,
+    find,
+    overshoot,
+    rewrite,
+    static,
+    substitute,
+    when,
+)
 from ...tensor_intrin.ops import MMA_ASYNC
 from ...tensor_intrin.table import INSTRUCTIONS
 from . import marks
-from .kernel import Nest, analyzer_for, redirect, rewrite_loops, with_body
+from .kernel import Nest, analyzer_for, redirect, rewrite_loops, serial, with_body
 from .ops import target_of
 
 _MOST_COPIED = 1024
@@ -52,7 +66,7 @@ def _with_static_extent(loop: Any, analyzer: Any) -> Stmt:
 
 
 def _widen_fragments(nest: Stmt) -> Stmt:
-    """A static extent under one tile shortens the column loops that only read or scale a fragment."""
+    """Cuts a store's columns into whole fragments: it may span several, or a small extent may shorten it."""
     widths: dict[Buffer, int] = {}
     for call in find(nest, tirx.Evaluate, MMA_ASYNC.matches):
         name, accumulator, *_ = call.value.args
@@ -71,9 +85,15 @@ def _widen_fragments(nest: Stmt) -> Stmt:
         if x.buffer.scope() == "global" and (sources := find(x.value, Load, lambda y: y.source in widths))
     }
 
-    def on_loop(loop: Any) -> Stmt:
-        if wanted.get(loop.loop_var, 0) <= (static(loop.extent) or 0):
-            return loop
-        return with_body(loop, when(loop.loop_var < loop.extent, loop.body), wanted[loop.loop_var])
+    def on_rows(rows: Any) -> Stmt:
+        columns = rows.body
+        width = wanted.get(getattr(columns, "loop_var", None))
+        if width is None or width == int(columns.extent):
+            return rows
+        piece, var = tirx.Var("piece", dtype_of(columns.loop_var)), columns.loop_var
+        body = substitute(when(var < columns.extent, columns.body), {var: piece * width + var})
+        return serial(
+            piece, ceil_div(int(columns.extent), width), with_body(rows, with_body(columns, body, width))
+        )
 
-    return rewrite(nest, tirx.For, on_loop)
+    return rewrite(nest, tirx.For, on_rows)
