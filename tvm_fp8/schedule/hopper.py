@@ -116,7 +116,8 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[TileConfig]:
             splits = [
                 x
                 for x in _SPLITS
-                if down * along * matmul.batches * x <= sms and matmul.depth >= 2 * K_TILE * x
+                if down * along * matmul.batches <= budget.resident_clusters(sms, x)
+                and matmul.depth >= 2 * K_TILE * x
             ]
             options += [replace(tile, split_k=x) for x in splits]
         for config in options:
@@ -132,13 +133,11 @@ def _is_wasteful(matmul: Matmul, tile: TileConfig) -> bool:
         rows, 1
     )
     too_small = tile.n < min(columns, 96 if tile.wide > 1 else 32)
-    # A swapped tile is stored value by value, and odd widths make narrow panels.
-    awkward = (
-        tile.waves * tile.n > _MOST_SWAPPED or matmul.rows > _FEW_ROWS
-        if tile.swap
-        else tile.n % 16 and 64 < tile.n < columns
-    )
-    return bool(too_large or too_small or awkward)
+    if tile.swap:  # it is stored value by value; and a group that overflows it reads B again
+        awkward = tile.waves * tile.n > _MOST_SWAPPED or matmul.rows > (32 if matmul.grouped else _FEW_ROWS)
+    else:  # an odd width makes a narrow panel
+        awkward = tile.n % 16 > 0 and 64 < tile.n < columns
+    return too_large or too_small or awkward
 
 
 def estimate(matmul: Matmul, config: TileConfig, target: Target) -> float:

@@ -18,36 +18,37 @@ _SHARED_BYTES_A_CYCLE = 128
 class Weights:
     """Fitted to an H100 by tools/fit_heuristic.py."""
 
-    launch: float = 2920
+    launch: float = 2900
     # One warpgroup's turn round the K loop, beyond its MMAs.
-    turn: float = 0.75
-    rolled: float = 158  # more, unless unrolled
-    drain: float = 37.1  # each wait for a partial sum
-    promote: float = 0.351  # each column of it
-    scale_run: float = 27  # each run of columns that shares a block scale
+    turn: float = 2.26
+    rolled: float = 138  # more, unless unrolled
+    drain: float = 26.8  # each wait for a partial sum
+    promote: float = 0.83  # each column of it
+    scale_run: float = 4.77  # each run of columns that shares a block scale
     # Operand traffic.
-    block_bytes: float = 88.8  # a cycle, into one multiprocessor
-    l2_bytes: float = 10500
+    block_bytes: float = 100  # a cycle, into one multiprocessor
+    l2_bytes: float = 15600
     dram_bytes: float = 1690
     latency: float = 1260  # from releasing a stage to having it full again
-    coupling: float = 26.5  # more, where a cluster's blocks wait for each other
-    repeated_miss: float = 0.269  # the loss of bandwidth where several clusters ask memory for the same rows
-    per_shared_row: float = 0.475  # that a pair of blocks multicasts
+    coupling: float = 10.9  # more, where a cluster's blocks wait for each other
+    repeated_miss: float = 0.272  # the loss of bandwidth where several clusters ask memory for the same rows
+    per_cluster_launch: float = 49.1  # each block of a cluster
+    per_shared_row: float = 0.6  # that a pair of blocks multicasts
     # What costs power, and so clocks, even where it is not the limit.
-    per_byte_read: float = 0.00121
-    per_byte_fetched: float = 0.000276
-    per_promoted: float = 0.000106
-    idle_credit: float = 0.141  # the share of idle multiprocessors' time that comes back
+    per_byte_read: float = 0.000986
+    per_byte_fetched: float = 0.00151
+    per_promoted: float = 0.000186
+    idle_credit: float = 0.219  # the share of idle multiprocessors' time that comes back
     # The epilogue.
-    tile: float = 7.2
-    per_output: float = 0.0759
-    per_stalled_output: float = 0.035  # where it cannot wait in registers
-    per_scattered_output: float = 0.239  # where it is stored transposed
-    exchange: float = 6.47
-    per_exchanged: float = 0.325
-    crowded: float = 0.00497  # the slowdown where blocks may double up on a multiprocessor
-    sharpness: float = 4.28  # how nearly the slowest resource alone decides
-    memory_sharpness: float = 3
+    tile: float = 21.8
+    per_output: float = 0.0676
+    per_stalled_output: float = 0.0315  # where it cannot wait in registers
+    per_scattered_output: float = 0.226  # where it is stored transposed
+    exchange: float = 19.9
+    per_exchanged: float = 0.287
+    crowded: float = 0.0161  # the slowdown where blocks may double up on a multiprocessor
+    sharpness: float = 4.12  # how nearly the slowest resource alone decides
+    memory_sharpness: float = 3.42
 
 
 WEIGHTS = Weights()
@@ -72,7 +73,9 @@ def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: We
     finish = _epilogue(matmul, config, w)
     compute = rounds * (steps * _step(matmul, config, min(blocks, room), w) + finish) - finish
     memory = _memory(matmul, config, w)
-    total = w.launch + _slowest(w.memory_sharpness, compute, memory) + finish
+    total = (
+        w.launch + w.per_cluster_launch * (size - 1) + _slowest(w.memory_sharpness, compute, memory) + finish
+    )
     small = 2 * config.stages * (config.rows(wgmma.M) + config.columns * matmul.parts) * K_TILE < 220_000
     return float(total * (1 + w.crowded * small) / _CYCLES_A_MICROSECOND)
 
@@ -104,7 +107,7 @@ def _step(matmul: Matmul, config: TileConfig, active: float, w: Weights) -> floa
     mma = max(wgmma.M * config.n * K_TILE / _MACS_A_CYCLE, read / _SHARED_BYTES_A_CYCLE)
     turn = w.turn
     if matmul.promotes:
-        runs = config.n // gcd(config.n, K_TILE) if matmul.scale_block else 0
+        runs = config.n // (4 if config.swap else gcd(config.n, K_TILE)) if matmul.scale_block else 0
         turn += w.rolled / config.unroll + fragments * (
             mma + w.drain + w.promote * config.n + w.scale_run * runs
         )

@@ -1,11 +1,9 @@
-"""`swiglu_gemm` beside two kernels: a peer's GEMM, then SwiGLU and quantization fused by torch.compile."""
+"""`swiglu_gemm` beside two kernels: a peer's GEMM, then SwiGLU and quantization as one Triton kernel."""
 
-import functools
 from typing import Any
 
 import torch
 
-from ...ops.definitions import BLOCK
 from ...ops.swiglu import swiglu_gemm
 from .contest import Candidate, Case, Contest
 from .shapes import Shapes
@@ -27,7 +25,12 @@ def contest(case: Case) -> Contest:
         return widened(*pair)
 
     def unfused(gemm: Candidate) -> Candidate:
-        return Candidate(lambda x: _compiled()(gemm.run(x)), read, compiles=True)
+        def run(x: Operands) -> Any:
+            from .swiglu_peer import swiglu_and_quantize  # without Triton, the peer is skipped
+
+            return swiglu_and_quantize(gemm.run(x))
+
+        return Candidate(run, read, compiles=True)
 
     return Contest(
         operands=lambda: Operands.random(_MODE, (m, k), (n, k)),
@@ -43,14 +46,3 @@ def contest(case: Case) -> Contest:
 def _swiglu(y: Any) -> Any:
     gate, up = y.float().chunk(2, dim=-1)
     return torch.nn.functional.silu(gate) * up
-
-
-def _swiglu_and_quantize(y: Any) -> tuple[Any, Any]:
-    blocks = _swiglu(y).unflatten(-1, (-1, BLOCK))
-    scale = blocks.abs().amax(-1).clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
-    return (blocks / scale[..., None]).to(torch.float8_e4m3fn).flatten(-2), scale
-
-
-@functools.cache
-def _compiled() -> Any:
-    return torch.compile(_swiglu_and_quantize, dynamic=False)
