@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 
 import tvm_fp8
-from tvm_fp8 import compiler
 from tvm_fp8.cli import arguments
 from tvm_fp8.ops.definitions import gemm_func
 from tvm_fp8.tuning import folders, session
@@ -25,7 +24,7 @@ FINALISTS = 8
 
 
 def sweep(space, count):
-    """The most promising tilings and random variations of the first third of them, whatever the search did."""
+    """The most promising tilings and random variations of the best of them, whatever the search did."""
     random, chosen = np.random.default_rng(0), dict.fromkeys(space.seeds[: count // 3])
     parents = space.seeds[:32]
     while len(chosen) < min(count, len(space)):
@@ -43,7 +42,7 @@ def check(shape, args, folder):
     print(f"the search took {seconds:.1f} s", flush=True)
     winner = folders.ranked(folders.read(folder / "search"))[0]
 
-    (task,) = session.tasks(compiler.as_module(func), target)
+    (task,) = session.tasks([func], target)
     with session.Session(target, folder / "sweep") as run:
         heuristic, *others = sweep(task.space, args.sweep)
         run.try_all(task, [heuristic])

@@ -1,4 +1,4 @@
-"""What importing the package adds to TVM: our ops, the "fp8" pipeline, and the tuner's call for RPC servers."""
+"""What importing the package adds to TVM: our ops, the "fp8" pipeline, and a call for RPC servers."""
 
 from typing import Any
 

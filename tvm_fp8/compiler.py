@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import tvm
 from tvm import tirx
@@ -13,21 +13,34 @@ from .codegen import build
 from .errors import Error
 from .tuning import lookup
 
-Module = tirx.PrimFunc | tvm.IRModule
+Module: TypeAlias = tirx.PrimFunc | tvm.IRModule
 T = TypeVar("T")
 
 
 def compile(mod: Module, target: str | Target | None = None) -> tvm.runtime.Executable:
-    """Builds a PrimFunc or an IRModule. Functions that have no schedule are given one.
+    """Builds a PrimFunc, or an IRModule of TIR or Relax. Functions that have no schedule are given one.
 
     A matmul's config comes from the user's tuning records, else the shipped ones, else the heuristic.
     """
+    if relax := _relax_pipeline(mod):
+        return relax.compile(mod, targets.target(target))
     return tvm.runtime.Executable(_built(build.build, mod, targets.target(target)).module)
 
 
 def assembly(mod: Module, target: str | Target | None = None) -> str:
     """The same build as text: PTX, AMDGCN or host assembly. Needs no GPU."""
+    if relax := _relax_pipeline(mod):
+        return str(relax.assembly(mod, targets.target(target)))
     return _built(build.assembly, mod, targets.target(target))
+
+
+def _relax_pipeline(mod: Module) -> Any:
+    """What builds the module, if it has Relax functions. It lies above us, and calls back for PrimFuncs."""
+    if all(isinstance(func, tirx.PrimFunc) for func in as_module(mod).functions.values()):
+        return None
+    from .integrations.relax import pipeline
+
+    return pipeline
 
 
 def scheduled(mod: Module, target: Target) -> tvm.IRModule:
@@ -42,6 +55,13 @@ def scheduled_with_choices(
         functions[name], made = lookup.schedule(func, target, sources)
         choices += made
     return tvm.IRModule(functions, attrs=mod.attrs), choices
+
+
+def decisions(mod: Module, target: Target) -> list[lookup.Decision]:
+    """The functions with matmuls that `compile` would schedule, and the config that each would get."""
+    with lookup.watch() as seen:
+        (relax.lowered if (relax := _relax_pipeline(mod)) else scheduled)(mod, target)
+    return seen
 
 
 def as_module(mod: Module) -> tvm.IRModule:

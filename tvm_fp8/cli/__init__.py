@@ -13,6 +13,8 @@ COMMANDS = {
     "doctor": "say what is installed and what is missing",
     "show": "print a GEMM's definition, schedule, CUDA or PTX",
     "bench": "time our kernels beside their peers",
+    "export": "write a library of GEMMs that runs without this package",
+    "tune": "search for the fastest kernels for some shapes, or for a model",
 }
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE

@@ -100,18 +100,18 @@ def path(kernel: Kernel, target: Target) -> Path:
 def _user_records(kernel: Kernel, target: Target) -> object:
     """Only those that could serve this kernel, so that tuning one shape recompiles few others."""
     k = getattr(kernel.arguments[0], "k", None) if kernel.arguments else None
-    return k and folders.fingerprint(target, k)
+    return folders.fingerprint(target, k) if isinstance(k, int) else None
 
 
 def compile_entry(kernel: Kernel, target: Target) -> bytes:
     from .. import compiler  # a process that finds all its kernels on disk never imports the compiler
 
-    func = _with_our_alignment(kernel.func()) if target.kind.name == "llvm" else kernel.func()
+    func = with_our_alignment(kernel.func()) if target.kind.name == "llvm" else kernel.func()
     with tvm.transform.PassContext(), MemoryDatabase():  # not the caller's, which are no part of the key
         return _archive.pack(compiler.compile(func, target).mod)
 
 
-def _with_our_alignment(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def with_our_alignment(func: tirx.PrimFunc) -> tirx.PrimFunc:
     # TVM bug: CPU code assumes, and never checks, that arguments are aligned to 64 bytes. NumPy's are not.
     relaxed = {
         old: tirx.decl_buffer(

@@ -45,7 +45,10 @@ def tune(
         raise Error(f"`trials` and `rows` must be positive integers, not {bad[0]!r}")
     if farm is None:
         _check_is_here(resolved)
-    tasks = {task.space.problem: task for task in session.tasks(compiler.as_module(mod), resolved, rows)}
+    functions = list(compiler.as_module(mod).functions.values())
+    if not all(isinstance(func, tvm.tirx.PrimFunc) for func in functions):  # Relax makes its own, as it fuses
+        functions = [func for func, _ in compiler.decisions(mod, resolved)]
+    tasks = {task.space.problem: task for task in session.tasks(functions, resolved, rows)}
     if not tasks:
         raise Error(f"there is no unscheduled matmul to tune that {machine(resolved)} has a schedule for")
 
@@ -94,7 +97,7 @@ def explain(subject: Any, /, *args: Any, **kwargs: Any) -> list[lookup.Choice]:
 
 
 def _explain_module(mod: compiler.Module, target: str | Target | None = None) -> list[lookup.Choice]:
-    return compiler.scheduled_with_choices(mod, targets.target(target))[1]
+    return [x for _, choices in compiler.decisions(mod, targets.target(target)) for x in choices]
 
 
 def ship(measured: Iterable[tuple[GemmSpec, Any]], target: str | Target) -> None:

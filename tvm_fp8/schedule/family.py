@@ -26,4 +26,4 @@ class Family:
     # A config's time, in any unit. The search starts where it is low.
     estimate: Callable[[Matmul, Any, Target], float] | None = None
     # Fields that only refine a tiling. The search tries many tilings before it varies these.
-    details: tuple[str, ...] = ("stages", "band", "unroll")
+    details: tuple[str, ...] = ("stages", "band", "unroll", "prefetch")

@@ -17,6 +17,7 @@ from tvm.target import Target
 from .. import _archive, cuda_runtime
 from ..codegen import build
 from ..errors import Error
+from ..schedule.normalize import normalize
 from . import lookup, marks
 from .signature import Signature
 from .workers import Failure, Worker, cores
@@ -105,6 +106,6 @@ def _build(func: tirx.PrimFunc, target_text: str) -> bytes:
 
 
 def _signature(func: tirx.PrimFunc, target_text: str) -> str:
-    target = Target(target_text)
+    func, target = normalize(func), Target(target_text)
     matmuls = [matmul for _, matmul in lookup.matmuls(func, target)]
     return Signature.of(func, matmuls, target.kind.name).to_json()

@@ -1,7 +1,7 @@
 """Runs trials on many machines, through TVM's RPC tracker and servers.
 
-A server does just what this machine would, with a Station of its own: kernels never run in the server's process,
-which would not survive a crash. Each connection lies in a local worker, since TVM's client can block for ever.
+A server has a Station of its own: kernels never run in the server's process, which a crash would end.
+Each connection lies in a local worker, since TVM's client can block for ever.
 """
 
 import functools
@@ -93,8 +93,8 @@ class Farm:
             elif time.monotonic() > deadline:
                 break
         raise Error(
-            f"the tracker had no server with the key {self._key!r} for {PATIENCE:.0f} s ({reason}): start one "
-            "with `python -m tvm.exec.rpc_server`, where tvm_fp8 is installed. Finished trials are kept"
+            f"the tracker had no server with the key {self._key!r} for {PATIENCE:.0f} s ({reason}): "
+            "start one with `python -m tvm.exec.rpc_server`, where tvm_fp8 is installed, and run again"
         )
 
 

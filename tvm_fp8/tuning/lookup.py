@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,21 @@ class Choice:
 
     def __str__(self) -> str:
         return f"{self.problem}: {self.source}, {self.config}"
+
+
+Decision = tuple[tirx.PrimFunc, list[Choice]]  # a function as it came, and what its matmuls got
+_watching: ContextVar[list[Decision] | None] = ContextVar("watching", default=None)
+
+
+@contextlib.contextmanager
+def watch() -> Iterator[list[Decision]]:
+    """Collects what `schedule` decides, however deep in a pipeline it is called."""
+    decisions: list[Decision] = []
+    token = _watching.set(decisions)
+    try:
+        yield decisions
+    finally:
+        _watching.reset(token)
 
 
 def sources() -> Iterator[Source]:
@@ -74,6 +90,8 @@ def schedule(
             f"the function was tuned as `{unused.pop()}`, and has no such matmul on {machine(target)}: "
             "compile it for the target that it was tuned for, or compile the plain function"
         )
+    if choices and (decisions := _watching.get()) is not None:
+        decisions.append((func, choices))
     return scheduled, choices
 
 

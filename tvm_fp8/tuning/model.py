@@ -41,7 +41,7 @@ def _chosen(spaces: dict[str, Space], candidate: ms.MeasureCandidate) -> list[tu
 
 @derived_object
 class MatmulFeatures(ms.feature_extractor.PyFeatureExtractor):
-    """A row for each config: its fields, its estimated time and its problem. TVM's features for other blocks."""
+    """A row for each config: its fields, estimated time and problem. TVM's features for other blocks."""
 
     def extract_from(self, context: ms.TuneContext, candidates: list[ms.MeasureCandidate]) -> list[Any]:
         spaces, features = spaces_of(context), []

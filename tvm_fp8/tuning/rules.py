@@ -14,11 +14,12 @@ from tvm.s_tir.schedule import Instruction
 from tvm.target import Target
 
 from .. import targets
-from .._blocks import plain_stages
+from .._blocks import Stage, plain_stages
 from ..errors import Error
 from ..schedule import stages
 from ..schedule.matmul import Matmul, describe
 from ..schedule.normalize import normalize
+from ..schedule.tiles import TileConfig
 from . import lookup, marks
 from .folders import CONFIG
 from .records import Record
@@ -41,7 +42,7 @@ def is_narrow(matmul: Matmul) -> bool:
 
 @derived_object
 class MatmulRule(ms.schedule_rule.PyScheduleRule):
-    """Samples a config for each matmul with an operand of 8 bits or fewer, and keeps later rules off its blocks.
+    """Samples a config for each matmul with an operand of 8 bits or fewer, and keeps later rules off it.
 
     It must come first among the rules, and needs `MatmulPostproc`.
     """
@@ -55,7 +56,10 @@ class MatmulRule(ms.schedule_rule.PyScheduleRule):
             return [sch]
         root = stages.root(sch)
         children = sch.get_child_blocks(root)
-        own = _own_positions(func) if normalize(func) is func else range(len(children))
+        # A trace cannot say which blocks `normalize` will replace, and a tile kernel's function can have no
+        # other shared memory, which TVM's rules would use.
+        tiled = any(isinstance(space.configs[0], TileConfig) for space in self._spaces.values())
+        own = range(len(children)) if tiled or normalize(func) is not func else _own_positions(func)
         for reserved in [children[at] for at in sorted(own)] + [root] * (len(own) == len(children)):
             sch.annotate(reserved, marks.RESERVED, 1)
             sch.annotate(reserved, marks.NO_RULE, "None")
@@ -70,12 +74,14 @@ class MatmulRule(ms.schedule_rule.PyScheduleRule):
 def sample(sch: s_tir.Schedule, root: Any, key: str, space: Space) -> None:
     """Only among the seeds, since a trace lists its candidates. Mutation reaches the other configs."""
     weights = 1 / np.arange(4, 4 + len(space.seeds))
+    weights[0] += weights.sum() / 4  # so that even a small population has the heuristic's
     sch.annotate(root, key, sch.sample_categorical(space.seeds, (weights / weights.sum()).tolist()))
 
 
 def _own_positions(func: tirx.PrimFunc) -> set[int]:
     """The stages that our schedules fuse, and the elementwise ones before them, which TVM would inline."""
-    plain, own = plain_stages(func), {}
+    plain = plain_stages(func)
+    own: dict[int, Stage] = {}
     for matmul in filter(None, (describe(func, stage) for stage in plain)):
         sequel = matmul.sequel
         members = [matmul.product, matmul.total, *matmul.tail, sequel.gate, sequel.peak, *sequel.followers]

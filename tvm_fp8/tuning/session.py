@@ -4,13 +4,12 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
@@ -22,7 +21,7 @@ from ..schedule import stages
 from ..schedule.buckets import bucket
 from ..schedule.matmul import EXPECTED_ROWS
 from ..schedule.normalize import normalize
-from . import folders, lookup, marks, runner, signature
+from . import folders, interrupts, lookup, marks, runner, signature
 from .builder import BuilderPool
 from .folders import CONFIG, FAILED, FAILURE, WON, Trial
 from .records import Record
@@ -67,22 +66,27 @@ class Outcome:
     heuristic_seconds: float
 
 
-def tasks(mod: tvm.IRModule, target: Target, rows: Sequence[int] = ()) -> Iterator[Task]:
-    for func in mod.functions.values():
-        if not isinstance(func, tirx.PrimFunc) or func.attrs.get("tirx.is_scheduled"):
-            continue
-        func = marks.erase(func)
-        func = func if root_block(func) else normalize(func)
-        matmuls = [matmul for _, matmul in lookup.matmuls(func, target)]
-        symbolic = [matmul.rows for matmul in matmuls if static(matmul.m) is None]
-        buckets = dict.fromkeys(map(bucket, rows or symbolic[:1])) if symbolic else [None] * bool(matmuls)
-        for top in buckets:
-            planned = func if top is None else func.with_attr(EXPECTED_ROWS, top)
-            matmuls = [replace(matmul, rows=top or matmul.rows) for matmul in matmuls]
-            arguments = signature.Signature.of(planned, matmuls, target.kind.name).to_json()
-            fixed = signature.specialized(planned, matmuls)
-            for number, space in enumerate(spaces(fixed, target)):
-                yield Task(planned, fixed, number, space, arguments)
+def tasks(functions: Iterable[tirx.PrimFunc], target: Target, rows: Sequence[int] = ()) -> Iterator[Task]:
+    for func in functions:
+        if not func.attrs.get("tirx.is_scheduled"):
+            with interrupts.deferred():
+                found = [*_tasks_of(marks.erase(func), target, rows)]
+            yield from found
+
+
+def _tasks_of(func: tirx.PrimFunc, target: Target, rows: Sequence[int]) -> Iterator[Task]:
+    normal = normalize(func)  # the matmuls speak of its variables
+    func = func if root_block(func) else normal  # a trace annotates the root
+    matmuls = [matmul for _, matmul in lookup.matmuls(normal, target)]
+    symbolic = [matmul.rows for matmul in matmuls if static(matmul.m) is None]
+    buckets = [*dict.fromkeys(map(bucket, rows or symbolic[:1]))] if symbolic else [0] * bool(matmuls)
+    for top in buckets:
+        planned, normal = (x.with_attr(EXPECTED_ROWS, top) if top else x for x in (func, normal))
+        matmuls = [replace(matmul, rows=top or matmul.rows) for matmul in matmuls]
+        arguments = signature.Signature.of(normal, matmuls, target.kind.name).to_json()
+        fixed = signature.specialized(normal, matmuls)
+        for number, space in enumerate(spaces(fixed, target)):
+            yield Task(planned, fixed, number, space, arguments)
 
 
 class Session(contextlib.AbstractContextManager["Session"]):
@@ -122,8 +126,10 @@ class Session(contextlib.AbstractContextManager["Session"]):
         for record in known:
             self.try_all(task, [record])
         while (wanted := min(trials, len(space)) - len(tried := self.tried(task))) > 0:
-            search = search or Search(task.static, self.target, task.number, trials, batch)
-            if not (records := search.propose(tried)[:wanted]):
+            with interrupts.deferred():
+                search = search or Search(task.static, self.target, task.number, trials, batch)
+                records = search.propose(tried)[:wanted]
+            if not records:
                 break
             self.try_all(task, records)
         if self._history(task)[-1].won is None:
@@ -184,9 +190,10 @@ class Session(contextlib.AbstractContextManager["Session"]):
         return self._run(task, reference, [x.result() for x in builds], _FINAL_EFFORT).result()
 
     def _start(self, builders: int) -> None:
+        """Now, and side by side. A run that has nothing left to do starts no process."""
+        self._runner = self._runner or runner.RunnerPool(*self._settings)
         for worker in self._builder.workers[:builders]:
             worker.start()
-        self._runner = self._runner or runner.RunnerPool(*self._settings)
 
     def _run(
         self, task: Task, reference: bytes, kernels: list[bytes], effort: int = 1
@@ -220,7 +227,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
         return [trial for trial in folders.read(self.folder) if trial.record.problem == task.space.problem]
 
     def _store(self, task: Task, trial: Trial) -> None:
-        """In a database of this run's own: JSONDatabase numbers its workloads, so it cannot have two writers."""
+        """In this run's own database: JSONDatabase numbers its workloads, so it cannot have two writers."""
         if self._database is None:
             stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime()) + f"-{time.time_ns() // 10**6 % 1000:03}"
             own = self.folder / f"run-{stamp}-{os.urandom(3).hex()}"
@@ -230,7 +237,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
                 raise self._unwritable(error) from None
             self._database = ms.database.JSONDatabase(work_dir=str(own))
         before = len(self._history(task))
-        commit(self._database, task, trial, self.target)
+        with interrupts.deferred():
+            commit(self._database, task, trial, self.target)
         if len(self._history(task)) == before:  # JSONDatabase does not notice
             raise Error(f"could not store a trial in {self.folder}: is the disk full?")
         if trial.won is None:

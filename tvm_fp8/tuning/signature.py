@@ -104,7 +104,7 @@ def sizes(func: tirx.PrimFunc, matmuls: Sequence["Matmul"]) -> dict[Any, int]:
     """A value for each variable in the arguments' shapes: the one that the matmuls are planned for."""
     if scalars := [param for param in func.params if not tirx.buffer.is_buffer_var(param)]:
         raise Error(f"cannot tune a function with the scalar parameter `{scalars[0]}`: specialize it first")
-    bound = {}
+    bound: dict[Any, int] = {}
     for matmul in matmuls:
         ends_to_end = any(
             static(x.shape[0]) == matmul.batches + 1 for x in _group_tables(func.params, matmul)
