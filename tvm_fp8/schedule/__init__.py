@@ -1,5 +1,15 @@
 """Recognises a matmul, and schedules it for a target."""
 
-from .tiles import TileConfig
+from importlib import import_module
+from typing import Any
 
-__all__ = ["TileConfig"]
+# A call that finds its kernel on disk needs only `buckets`, so the rest is imported on first use.
+_NAMES = {"TileConfig": ".tiles", "schedule_matmul": ".by_config"}
+__all__: list[str] = []
+__all__ += _NAMES
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_NAMES[name], __name__), name)
