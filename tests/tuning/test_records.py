@@ -186,3 +186,9 @@ def test_shipping_replaces_one_problems_record_and_refuses_a_misfit(task, nothin
     assert [choice(), choice(wider)] == [("shipped", second), ("shipped", first)]
     with pytest.raises(ValueError, match="not in the search space"):
         ship([(SMALL, replace(first, rows=3))], "llvm")
+
+
+def test_a_folders_winners_can_be_shipped(task, tmp_path, nothing_shipped):
+    write(tmp_path / "fresh", task, (task.space.configs[1], 2e-5), (task.space.configs[2], 1e-5))
+    shipped.main([str(tmp_path / "fresh")])
+    assert choice() == ("shipped", task.space.configs[2]) and len(shipped.read()) == 1

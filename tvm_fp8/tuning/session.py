@@ -121,7 +121,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
         batch = min(max(trials // _BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH)
         # An interrupted run must not leave, as its best, something worse than what `compile` had before.
         known = [x for x in map(space.record, range(space.known)) if x not in self.tried(task)]
-        if known or len(self.tried(task)) < min(trials, len(space)):
+        if unfinished := known or len(self.tried(task)) < min(trials, len(space)):
             self._start(batch)
         for record in known:
             self.try_all(task, [record])
@@ -132,9 +132,9 @@ class Session(contextlib.AbstractContextManager["Session"]):
             if not records:
                 break
             self.try_all(task, records)
-        if self._history(task)[-1].won is None:
+        if unfinished or self._history(task)[-1].won is None:
             self.hold_final(task)
-        winner = next(trial for trial in reversed(self._history(task)) if trial.won)
+        winner = max(self._history(task), key=lambda trial: trial.won or 0)
         return Outcome(task, list(self.tried(task).values()), winner, self._anchor(task) or winner.seconds)
 
     def tried(self, task: Task) -> dict[Record, Trial]:

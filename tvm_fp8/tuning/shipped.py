@@ -29,8 +29,12 @@ def update(records: Iterable[Record]) -> None:
     read.cache_clear()
 
 
-if __name__ == "__main__":
-    if len(sys.argv) != 2 or not (winners := folders.ranked(folders.read(Path(sys.argv[1])))):
+def main(arguments: list[str]) -> None:
+    if len(arguments) != 1 or not (winners := folders.ranked(folders.read(Path(arguments[0])))):
         sys.exit("name one folder that holds tuning records")
     update(winners)
     print(f"{FILE} has {len(read())} records")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
