@@ -131,6 +131,10 @@ def only_clips(guard: Expr, buffer: Buffer, indices: Iterable[Expr], analyzer: A
     )
 
 
+def bits(dtype: Any) -> int:
+    return int(tvm.DataType(str(dtype)).bits)
+
+
 def itemsize(dtype: Any) -> int:
     """In bytes."""
-    return int(tvm.DataType(str(dtype)).bits) // 8
+    return bits(dtype) // 8

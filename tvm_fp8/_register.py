@@ -20,6 +20,13 @@ def register() -> None:
     ops.register()
     tvm.tirx.register_tir_pipeline("fp8", _pipeline)
     tvm.register_global_func(RUN_TRIAL, _run_trial)
+    tvm.register_global_func(ops.ENCODE_FP6_MAP, _encode_fp6_map)
+
+
+def _encode_fp6_map(*arguments: Any) -> int:
+    from .codegen.tiles.fp6_maps import encode
+
+    return encode(*arguments)
 
 
 def _pipeline() -> Any:

@@ -85,3 +85,4 @@ E2M3 = Format("float6_e2m3fn", "e2m3", 2, 3, 1, Specials.NONE)
 E2M1 = Format("float4_e2m1fn", "e2m1", 2, 1, 1, Specials.NONE)
 
 FORMATS = {f.dtype: f for f in (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E8M0, E3M2, E2M3, E2M1)}
+SUB_BYTE = tuple(dtype for dtype, fmt in FORMATS.items() if fmt.bits < 8)

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from .._blocks import Stage, is_private, is_temporary, plain_stages, spans
 from .._ir import Expr, Load, dtype_of, find, is_zero, itemsize, only_clips, static, uses, zero_filled
+from ..codegen.tiles.copies import row_unit
 from ..errors import Error
 from .sequel import Sequel, recognize_sequel
 
@@ -19,7 +20,7 @@ EXPECTED_BATCH = "fp8.expected_batch"  # the same for a symbolic batch
 PROMOTION = 128  # precise sums move to FP32 after this much of K
 
 _UNKNOWN_EXTENT = 4096
-_ROW_ALIGNMENT = 16  # bytes: what tensor copies and vector loads need
+_MX_BLOCK = 32  # a tile of K takes several such blocks, so only the first must be aligned
 _ACCUMULATORS = ("float32", "int32")
 
 
@@ -62,6 +63,7 @@ class Matmul:
     rows: int  # M, or the M to plan for
     batches: int  # likewise, the product of `batch`
     sequel: Sequel  # what only tile kernels can fuse
+    scaled_term: Expr | None  # with block scales: what `total` sums, its elementwise inputs inlined
 
     @property
     def columns(self) -> int:
@@ -191,7 +193,15 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
         int(func.attrs.get(EXPECTED_ROWS, _or_unknown(product.extent(row)))),
         int(func.attrs.get(EXPECTED_BATCH, prod(static(extent) or 1 for extent in batch))),
         recognize_sequel(func, stages, product, tail[-1] if tail else total),
+        None if total is product else _with_maps_inlined(func, stages, summand(total)),
     )
+
+
+def _with_maps_inlined(func: tirx.PrimFunc, stages: list[Stage], value: Expr) -> Expr:
+    for stage in reversed(stages):
+        if stage.is_map and is_temporary(func, stage.output):
+            value = stage.inline_into(value)
+    return value
 
 
 def _is_whole(product: Stage, load: Any) -> bool:
@@ -274,13 +284,14 @@ def _operand(
     if len(source.indices) >= 2:
         *outer, down, along = source.indices
         offsets = [analyzer.simplify(down - row), analyzer.simplify(along - k)]
-        elements = _ROW_ALIGNMENT * 8 // tvm.DataType(str(source.source.dtype)).bits
+        elements = row_unit(source.source.dtype)
         in_place = (
             not uses([*outer, *offsets], row, k)
             and uses(down, row)
             and all(_ends_at_edge(product, axis, source) for axis in (row, k)[: 1 + pads_k])
             and not source.source.strides
-            and all(analyzer.can_prove(x % elements == 0) for x in (offsets[1], source.source.shape[-1]))
+            and analyzer.can_prove(source.source.shape[-1] % elements == 0)
+            and analyzer.can_prove(offsets[1] % (elements if pads_k else min(elements, _MX_BLOCK)) == 0)
             and all(only_clips(guard, source.source, source.indices, analyzer) for guard in guards)
         )
     return Operand(str(load.source.dtype), read_index, in_place)

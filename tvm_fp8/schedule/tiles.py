@@ -127,6 +127,11 @@ class _Scheduler:
         self.along = config.cluster if config.across else 1
         self.row_factors = [config.warpgroups, config.waves, row.shape.m]
 
+    @property
+    def has_small_blocks(self) -> bool:
+        """Whether each MMA has scales of its own, which it fetches and applies."""
+        return self.matmul.scale_block == self.row.shape.k
+
     def run(self) -> None:
         self.factor_sums()
         self.tile()
@@ -181,6 +186,9 @@ class _Scheduler:
         *inside, j = sch.split(j, [config.wide, config.n]) if config.wide > 1 else [j]
         parts = [*inside, *parts]
         self.inner_loops = len(parts)
+        if self.has_small_blocks:
+            self.k_tiles, block = sch.split(k, [None, K_TILE // self.row.shape.k])
+            parts.append(block)
         (self.rank,), self.tiles = [*ranks, *neighbours], [*batch, *tiles]
         sch.reorder(*tiles, self.rank, self.k_tiles, warpgroup, wave, *parts, *self.oriented(i, j), *k_inner)
         if self.matmul.promotes:
@@ -266,6 +274,9 @@ class _Scheduler:
     def stage_scales(self) -> None:
         """A scale for each row travels with its K tile. Coarser ones are few, and are fetched once a tile."""
         if not self.matmul.scale_block:
+            return
+        if self.has_small_blocks:
+            stages.inline_maps(self.sch, self.running)
             return
         few = _are_few(self.matmul)
         for index, loads, axes in self.inputs(self.running):

@@ -52,5 +52,10 @@ class FragmentLayout:
                 below *= digit.extent
         return place[ROW], place[COLUMN]
 
+    def with_width(self, columns: int) -> "FragmentLayout":
+        """The same pattern for another number of columns, which the last digit of the value counts."""
+        *inner, last = self.value_digits
+        return FragmentLayout(self.thread_digits, (*inner, last._replace(extent=columns // last.stride)))
+
     def _digits(self, axis: int) -> list[Digit]:
         return [digit for digit in self.thread_digits + self.value_digits if digit.axis == axis]

@@ -52,6 +52,9 @@ MMA_ASYNC = define("mma_async")
 # (instruction name, &D, &A, &B): all lanes together do D += A @ B.T, and wait for the result.
 MMA_SYNC = define("mma_sync")
 
+# Not an op: the function that a built module calls on the host, for the tensor map of an FP6 operand.
+ENCODE_FP6_MAP = "tvm_fp8.encode_fp6_map.v1"
+
 
 def register() -> None:
     from tvm.tirx.script.builder import ir

@@ -16,6 +16,7 @@ _MOST_SHAPES = 3  # more are given as a range
 EVIDENCE = {
     Feature.MMA_SYNC: ELSEWHERE,
     Feature.MMA_FP8: ELSEWHERE,
+    Feature.TCGEN05: SIMULATED,
     Feature.WMMA_FP8: SIMULATED,
     Feature.MFMA_FNUZ: SIMULATED,
     Feature.MFMA_FP8: SIMULATED,
@@ -40,6 +41,7 @@ sums at int32's ends; it is never picked unasked. `widen` keeps FP8 in memory an
 registers for the 16-bit instruction: this serves cards with no FP8 tensor cores, and 16-bit activations
 with FP8 weights. FP8 `mma` is native on sm_89 and sm_120. On sm_90 and sm_100 the assembler turns it into
 16-bit instructions, so the H100 shows that its layouts are right, but not how Ada rounds its sums.
+`pair`, `ws` and `mx` are the forms of `tcgen05`, which [Blackwell](blackwell.md) describes.
 """
 
 

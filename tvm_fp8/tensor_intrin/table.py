@@ -1,5 +1,5 @@
 """Every tensor-core instruction that we can emit, by name."""
 
-from . import warp, wgmma
+from . import tcgen05, warp, wgmma
 
-INSTRUCTIONS = {row.name: row for rows in (wgmma.ROWS, warp.ROWS) for row in rows}
+INSTRUCTIONS = {row.name: row for rows in (wgmma.ROWS, tcgen05.ROWS, warp.ROWS) for row in rows}

@@ -25,8 +25,10 @@ from ..._ir import (
     when,
 )
 from ...tensor_intrin.asynchronous import SHARED
+from ...tensor_intrin.ops import MMA_ASYNC
+from ...tensor_intrin.table import INSTRUCTIONS
 from . import marks
-from .kernel import Kernel, Nest, accesses, analyzer_for, redirect, rewrite_loops, shared, with_body
+from .kernel import Kernel, Nest, accesses, analyzer_for, calls, redirect, rewrite_loops, shared, with_body
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.BindThreads")
@@ -60,7 +62,8 @@ def _bind(nest: Stmt, target: Any) -> Kernel:
 
     buffers = tuple(s.buffer for s in find(nest, tirx.AllocBuffer))
     body = rewrite(rewrite(nest, tirx.AllocBuffer, lambda _: seq()), tirx.For, on_loop)
-    return Kernel(rank, warpgroup, thread, cluster, extent(marks.WARPGROUP), buffers, body, target)
+    row = INSTRUCTIONS[calls(nest, MMA_ASYNC)[0].args[0].value]
+    return Kernel(rank, warpgroup, thread, cluster, extent(marks.WARPGROUP), buffers, body, target, row)
 
 
 def _unguard_registers(loop: Any) -> Stmt:

@@ -40,6 +40,9 @@ def thread_registers(warpgroups: int) -> int:
 
 def launch(kernel: Kernel, shared_memory: int) -> Launch:
     """Two blocks on a multiprocessor, where they fit, let the next kernel start while this one ends."""
+    if kernel.has_tensor_memory:  # one block may take all of it
+        threads = kernel.warpgroups * kernel.threads
+        return Launch(threads + WARPGROUP_THREADS, 1, REBALANCED[threads // WARPGROUP_THREADS])
     threads = kernel.warpgroups * WARPGROUP_THREADS + PRODUCER_THREADS
     roomy = live_registers(kernel) + OVERHEAD_REGISTERS + _EPILOGUE_REGISTERS
     allotted = REGISTER_FILE // (ceil_div(2 * threads, WARPGROUP_THREADS) * WARPGROUP_THREADS) // 8 * 8

@@ -13,6 +13,7 @@ from ..._ir import (
     Load,
     Stmt,
     all_of,
+    bits,
     ceil_div,
     itemsize,
     like,
@@ -44,6 +45,7 @@ TMA_ALIGNMENT = 16  # bytes: of a tensor's rows, and of a box's first column
 TMA_DESTINATION_ALIGNMENT = 128
 TMA_MOST_BOX = 256  # elements along one dimension
 TMA_MOST_DIMENSIONS = 5
+TMA_SUB_BYTE_ROW = 128  # FP6 and FP4 rows come in multiples of this many values
 _LOADS_IN_FLIGHT = 8
 
 
@@ -55,7 +57,12 @@ class Box:
     corner: list[Expr]
 
     def aligned(self, analyzer: Any) -> bool:
-        return bool(analyzer.can_prove(self.corner[-1] * itemsize(self.buffer.dtype) % TMA_ALIGNMENT == 0))
+        return bool(analyzer.can_prove(self.corner[-1] % row_unit(self.buffer.dtype) == 0))
+
+
+def row_unit(dtype: Any) -> int:
+    """The values that a tensor's rows, and a box's first column, must be a multiple of."""
+    return TMA_ALIGNMENT * 8 // bits(dtype) if itemsize(dtype) else TMA_SUB_BYTE_ROW
 
 
 def swept_box(buffer: Buffer, indices: Any, variables: list[Any], analyzer: Any) -> Box | None:
@@ -64,7 +71,7 @@ def swept_box(buffer: Buffer, indices: Any, variables: list[Any], analyzer: Any)
     if len(inner) < len(variables) or len(indices) > TMA_MOST_DIMENSIONS or buffer.strides:
         return None
     corner = [analyzer.simplify(x) for x in (*outer, *(x - v for x, v in zip(inner, variables, strict=True)))]
-    pitched = analyzer.can_prove(buffer.shape[-1] * itemsize(buffer.dtype) % TMA_ALIGNMENT == 0)
+    pitched = analyzer.can_prove(buffer.shape[-1] % row_unit(buffer.dtype) == 0)
     return (
         Box(buffer, corner)
         if pitched and buffer.scope() == "global" and not uses(corner, *variables)
@@ -93,12 +100,19 @@ def lower_copies(kernel: Kernel) -> Kernel:
         loop.loop_var for k in kernel.loops(marks.STAGES) for loop in kernel.changed(k).loops(marks.COPY)
     }
     shifted: dict[Buffer, tuple[Buffer, Expr]] = {}
+    halved = _halved_operands(kernel)
+    # The copy engine pads each 16 values of FP6 or FP4 to 16 bytes, as the tensor cores want them.
+    resized = {
+        x: shared(x.name, [*x.shape[:-2], x.shape[-2] // (1 + (x in halved)), x.shape[-1]], "uint8")
+        for x in operands
+        if x in halved or not itemsize(x.dtype)
+    }
 
     def on_copy(loop: Any) -> Stmt:
         nest = Nest.parse(loop, marks.COPY)
         assert nest is not None
         if nest.buffer in operands:
-            return _load_operand(kernel, nest, analyzer)
+            return _load_operand(kernel, nest, analyzer, nest.buffer in halved)
         if loop.loop_var not in each_k_tile:
             return _fetch(kernel, nest, asynchronous=False)
         box = source_box(nest, 1, analyzer) if prod(nest.extents[:-1]) == 1 else None
@@ -110,19 +124,33 @@ def lower_copies(kernel: Kernel) -> Kernel:
 
     def shift(buffer: Buffer, indices: list[Expr]) -> Any:
         if buffer not in shifted:
-            return None
+            return (resized[buffer], indices) if buffer in resized else None
         return shifted[buffer][0], [indices[-1] + like(indices[-1], shifted[buffer][1])]
 
     body = redirect(rewrite_loops(kernel.body, marks.COPY, on_copy), shift)
-    return kernel.changed(body, [buffer for buffer, _ in shifted.values()])
+    return kernel.changed(
+        body, [*(buffer for buffer, _ in shifted.values()), *sorted(resized.values(), key=lambda x: x.name)]
+    )
 
 
-def _load_operand(kernel: Kernel, nest: Nest, analyzer: Any) -> Stmt:
+def _halved_operands(kernel: Kernel) -> set[Buffer]:
+    """Each block of a pair holds half of the rows of the instruction's second operand."""
+    mmas = calls(kernel.body, MMA_ASYNC) if kernel.issued_for > 1 else []
+    return {ops.target_of(call.args[3 - int(call.args[4])]).source for call in mmas}
+
+
+def _load_operand(kernel: Kernel, nest: Nest, analyzer: Any, halved: bool) -> Stmt:
     box = source_box(nest, 2, analyzer)
     assert box is not None
     *outer, rows, columns = nest.extents
     same_for_all = not uses(box.corner, kernel.rank) and rows % (kernel.cluster * SWIZZLE_ROWS) == 0
-    blocks = kernel.cluster if same_for_all else 1
+    blocks = kernel.cluster if same_for_all and kernel.issued_for == 1 else 1
+    if halved:
+        rows //= 2
+        box = Box(
+            box.buffer,
+            [*box.corner[:-2], box.corner[-2] + like(box.corner[-2], kernel.rank * rows), box.corner[-1]],
+        )
     height = next(h for h in range(TMA_MOST_BOX * blocks, 0, -SWIZZLE_ROWS * blocks) if rows % h == 0)
     loads, depth = [], marks.value(nest.loops[0], marks.PREFETCH, 0)
     for *at, row in product(*map(range, outer), range(0, rows, height)):

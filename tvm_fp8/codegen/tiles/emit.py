@@ -21,16 +21,15 @@ from ..._ir import (
     substitute,
     when,
 )
-from . import budget, marks, ops, wgmma
+from . import budget, marks, ops, tcgen05, wgmma
 from .kernel import (
     ALL_LANES,
     COMPUTE,
     FETCH,
+    ISSUE,
     LOAD,
     SETUP,
     WARP,
-    WARPGROUP_THREADS,
-    WARPGROUP_WARPS,
     Kernel,
     calls,
     redirect,
@@ -53,13 +52,15 @@ def _emit(kernel: Kernel) -> Stmt:
     arena = kernel.buffers[0]
     launch = budget.launch(kernel, int(arena.shape[0]))
     block, thread, warp = (tirx.Var(name, "int32") for name in ("block", "thread_in_block", "warp"))
-    emitter = Emitter(kernel, warp % WARPGROUP_WARPS)
-    roles = {role_of(stmt): _instructions(stmt.body, emitter) for stmt in statements(grid.body)}
+    emitter = Emitter(kernel, warp % kernel.warps)
+    cores = tcgen05.TensorCores(kernel, emitter) if kernel.has_tensor_memory else None
+    rules = emitter.rules() | (cores.rules() if cores else wgmma.rules(emitter))
+    roles = {role_of(stmt): _instructions(stmt.body, rules) for stmt in statements(grid.body)}
 
     # The producers' warps follow those that compute.
     loader, sync = (
-        kernel.warpgroups * WARPGROUP_WARPS,
-        _cluster_sync() if kernel.cluster > 1 else [T.cuda.cta_sync()],
+        kernel.warpgroups * kernel.warps,
+        _cluster_sync(publishes=bool(cores)) if kernel.cluster > 1 else [T.cuda.cta_sync()],
     )
     setup = [
         *(ptx("prefetch.tensormap", address) for address in emitter.maps.addresses()),
@@ -69,24 +70,29 @@ def _emit(kernel: Kernel) -> Stmt:
     ]
     fetch = when(warp == loader + 1, roles[FETCH], ptx("cp.async.wait_all")) if FETCH in roles else None
     producers = tirx.IfThenElse(warp == loader, when(elected(), roles[LOAD]), fetch)
+    multicast = any(int(call.args[1]) > 1 for call in calls(grid, ops.RELEASE))
+    start, end = sync, sync if multicast else []  # no block may end while others arrive at its barriers
+    if cores:
+        issues = when(kernel.rank == 0 if kernel.issued_for > 1 else None, when(elected(), roles[ISSUE]))
+        producers = tirx.IfThenElse(warp == loader + 2, issues, producers)
+        start, end = cores.around(warp == loader + 2, sync)
     consumers = roles[COMPUTE]
     if launch.rebalanced:
         consumers = seq(ptx("setmaxnreg.inc.sync.aligned.u32", launch.rebalanced[0]), consumers)
         producers = seq(ptx("setmaxnreg.dec.sync.aligned.u32", launch.rebalanced[1]), producers)
-    multicast = any(int(call.args[1]) > 1 for call in calls(grid, ops.RELEASE))
     body = seq(
         *map(tirx.AllocBuffer, (*kernel.buffers, emitter.remote)),
         *views,
         tirx.Bind(emitter.base, T.cuda.cvta_generic_to_shared(ops.address(arena, 0))),
         # Through a shuffle, ptxas knows that it is uniform, and keeps descriptors in uniform registers.
         tirx.Bind(warp, getattr(T.cuda, "__shfl_sync")(u32(ALL_LANES), thread // WARP, 0, WARP)),
-        tirx.Bind(kernel.warpgroup, warp >> 2),
-        tirx.Bind(kernel.thread, thread % WARPGROUP_THREADS),
+        tirx.Bind(kernel.warpgroup, warp >> (kernel.warps - 1).bit_length()),
+        tirx.Bind(kernel.thread, thread % kernel.threads),
         tirx.Bind(grid.loop_var, block // kernel.cluster),
         when(warp == loader, when(elected(), *setup)),
-        *sync,
+        *start,
         tirx.IfThenElse(warp >= loader, producers, consumers),
-        *(sync if multicast else ()),  # no block may end while its neighbours still arrive at its barriers
+        *end,
     )
     body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", launch.blocks_per_multiprocessor, body)
     for var, tag, extent in (
@@ -99,8 +105,8 @@ def _emit(kernel: Kernel) -> Stmt:
     return when(None if static(grid.extent) else grid.extent > 0, emitter.maps.encode(), body)
 
 
-def _instructions(body: Stmt, emitter: Emitter) -> Stmt:
-    rules = {op.full_name: rule for op, rule in (emitter.rules() | wgmma.rules(emitter)).items()}
+def _instructions(body: Stmt, by_op: dict[Any, Any]) -> Stmt:
+    rules = {op.full_name: rule for op, rule in by_op.items()}
 
     def on_step(step: Any) -> Stmt:
         rule = rules.get(op_name(step))
@@ -129,5 +135,6 @@ def _branch_free_sigmoid(call: Any) -> Expr:
     return tirx.call_pure_extern("float32", "__fdividef", cast("float32", 1), denominator)
 
 
-def _cluster_sync() -> list[Expr]:
-    return [ptx("barrier.cluster.arrive.relaxed"), ptx("barrier.cluster.wait")]
+def _cluster_sync(publishes: bool) -> list[Expr]:
+    """Barriers have a fence of their own. Anything else that threads stored needs a release."""
+    return [ptx("barrier.cluster.arrive" + ".relaxed" * (not publishes)), ptx("barrier.cluster.wait")]

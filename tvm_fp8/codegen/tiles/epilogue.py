@@ -10,7 +10,7 @@ from tvm import tirx
 
 from ..._ir import Stmt, cast, find, rewrite, seq, statements, static, substitute, uses, when
 from . import budget, marks, ops
-from .kernel import SWIZZLE_BYTES, WARPGROUP_WARPS, Kernel, calls, registers, rewrite_loops, shared, with_body
+from .kernel import SWIZZLE_BYTES, Kernel, calls, registers, rewrite_loops, shared, with_body
 
 WARP_ROWS = 16
 _MOST_K_TILES_APART = 3
@@ -20,7 +20,7 @@ def overlap_epilogue(kernel: Kernel) -> Kernel:
     stores = calls(kernel.body, ops.STORE_PANEL)
     if not stores:
         return kernel
-    warps = kernel.warpgroups * WARPGROUP_WARPS
+    warps = kernel.warpgroups * kernel.warps
     slots = max(
         1, min(len(stores), budget.spare_shared_memory(kernel) // (warps * WARP_ROWS * SWIZZLE_BYTES))
     )
@@ -29,7 +29,7 @@ def overlap_epilogue(kernel: Kernel) -> Kernel:
     def assigned(at: int) -> Stmt:
         # The slot's last user is `slots` stores back, or belongs to the previous tile.
         previous = at - slots if at >= slots else max(range(at, len(stores), slots)) - len(stores)
-        slot = ops.address(staging, at % slots, kernel.warpgroup * WARPGROUP_WARPS + kernel.warp, 0, 0)
+        slot = ops.address(staging, at % slots, kernel.warpgroup * kernel.warps + kernel.warp, 0, 0)
         return seq(ops.STORE_PANEL(*stores[at].args[:-2], slot, at - previous - 1))
 
     held = stores[slots:] if _can_hold(kernel, stores[slots:]) else []
@@ -68,6 +68,8 @@ def overlap_epilogue(kernel: Kernel) -> Kernel:
 
 
 def _can_hold(kernel: Kernel, stores: list[Any]) -> bool:
+    if kernel.has_tensor_memory:  # the next tile's MMAs do not wait for these threads
+        return False
     (k_loop,) = kernel.loops(marks.STAGES)
     words = sum(int(ops.target_of(store.args[0]).source.shape[0]) for store in stores)
     persistent = not calls(kernel.body, ops.SEND)

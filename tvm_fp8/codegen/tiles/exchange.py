@@ -11,7 +11,7 @@ from tvm import tirx
 
 from ..._ir import Buffer, Expr, Load, Stmt, find, itemsize, rewrite, seq, statements, static, when
 from . import marks, ops
-from .kernel import GROUP_VALUES, SETUP, WARPGROUP_THREADS, Kernel, in_role, shared, unrolled, with_body
+from .kernel import GROUP_VALUES, SETUP, Kernel, in_role, shared, unrolled, with_body
 
 
 class Exchange:
@@ -40,7 +40,7 @@ class Exchange:
 
     def read(self, load: Any, own: Buffer, values: int, v: Expr) -> Expr:
         k = self.kernel
-        shape = [k.cluster, k.warpgroups, values // GROUP_VALUES, WARPGROUP_THREADS, GROUP_VALUES]
+        shape = [k.cluster, k.warpgroups, values // GROUP_VALUES, k.threads, GROUP_VALUES]
         inbox = self.inboxes.setdefault(own, shared(own.name + "_inbox", shape, own.dtype))
         sender = static(load.indices[self.rank_axis[load.source]])
         return inbox[sender, k.warpgroup, v // GROUP_VALUES, k.thread, v % GROUP_VALUES]

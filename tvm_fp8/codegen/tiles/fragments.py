@@ -24,9 +24,8 @@ from ..._ir import (
     when,
 )
 from ...tensor_intrin.asynchronous import SHARED
+from ...tensor_intrin.layout import FragmentLayout
 from ...tensor_intrin.ops import MMA_ASYNC
-from ...tensor_intrin.table import INSTRUCTIONS
-from ...tensor_intrin.wgmma import accumulator_layout
 from . import marks, ops, panels
 from .exchange import Exchange
 from .kernel import (
@@ -58,6 +57,7 @@ class Fragment:
 
     nest: Nest
     thread: Expr
+    layout: FragmentLayout  # of the instruction's sums
 
     @property
     def has_columns(self) -> bool:
@@ -70,10 +70,10 @@ class Fragment:
 
     @property
     def values(self) -> int:
-        return accumulator_layout(self.width).values if self.has_columns else _PAIR
+        return self.layout.with_width(self.width).values if self.has_columns else _PAIR
 
     def at(self, node: Any, value: Expr) -> Any:
-        place = accumulator_layout(self.width).coordinate(
+        place = self.layout.with_width(self.width).coordinate(
             self.thread, value if self.has_columns else value * _PAIR
         )
         return substitute(node, dict(zip(self.nest.variables, place, strict=False)))
@@ -115,11 +115,10 @@ class _Distributor:
             self.pieces[key] = self.allocate(buffer.name.removesuffix("_local"), count, buffer.dtype)
         return self.pieces[key]
 
-    def mma(self, name: Any, d: Any, a: Any, b: Any, swapped: Any) -> Expr:
-        place, layout = ops.target_of(d), INSTRUCTIONS[name.value].d.layout
-        assert layout is not None
-        piece = self.piece(place.source, place.indices, layout.values)
-        return ops.MMA(name, ops.address(piece, 0), *((b, a) if int(swapped) else (a, b)), True)
+    def mma(self, name: Any, d: Any, a: Any, b: Any, swapped: Any, *scales: Any) -> Expr:
+        place = ops.target_of(d)
+        piece = self.piece(place.source, place.indices, self.kernel.layout.values)
+        return ops.MMA(name, ops.address(piece, 0), *((b, a) if int(swapped) else (a, b)), *scales, True)
 
     def k_loop(self, loop: Any) -> Stmt:
         self.early = []
@@ -130,7 +129,7 @@ class _Distributor:
     def nest(self, loop: Any) -> Stmt:
         nest = Nest.parse(loop, marks.FRAGMENT)
         assert nest is not None
-        fragment = Fragment(nest, self.kernel.thread)
+        fragment = Fragment(nest, self.kernel.thread, self.kernel.layout)
         before: list[Stmt] = []
         if nest.buffer.scope() == "local":
             piece, value = (

@@ -9,7 +9,11 @@ from tvm import tirx
 
 from ..._ir import Buffer, Expr, Load, Stmt, conjuncts, find, like, rewrite, seq, statements
 from ...targets import Architecture, architecture, multiprocessors
+from ...tensor_intrin import tcgen05
 from ...tensor_intrin.asynchronous import SHARED
+from ...tensor_intrin.instruction import MatrixInstruction
+from ...tensor_intrin.layout import FragmentLayout
+from ...tensor_intrin.table import INSTRUCTIONS
 from . import marks
 
 WARP = 32
@@ -26,12 +30,16 @@ GROUP_VALUES = 4
 SETUP = "setup"  # one thread, before the others start
 LOAD = "load"  # one thread: tensor copies
 FETCH = "fetch"  # one warp: small copies
+ISSUE = "issue"  # one thread: MMAs into tensor memory
 COMPUTE = "compute"
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """`for rank: for warpgroup: for thread: (allocations; body)`"""
+    """`for rank: for warpgroup: for thread: (allocations; body)`
+
+    A "warpgroup" is the threads that share a fragment: with tcgen05, two of the hardware's.
+    """
 
     rank: Any
     warpgroup: Any
@@ -41,6 +49,7 @@ class Kernel:
     buffers: tuple[Buffer, ...]
     body: Stmt
     target: tvm.target.Target
+    instruction: MatrixInstruction
 
     @staticmethod
     def parse(loop: Any, target: tvm.target.Target) -> "Kernel":
@@ -49,7 +58,8 @@ class Kernel:
         buffers = tuple(s.buffer for s in parts if isinstance(s, tirx.AllocBuffer))
         variables = (x.loop_var for x in (loop, groups, threads))
         body = seq(*parts[len(buffers) :])
-        return Kernel(*variables, int(loop.extent), int(groups.extent), buffers, body, target)  # type: ignore[call-arg]
+        row = INSTRUCTIONS[str(threads.annotations[marks.INSTRUCTION])]
+        return Kernel(*variables, int(loop.extent), int(groups.extent), buffers, body, target, row)  # type: ignore[call-arg]
 
     @staticmethod
     def matches(loop: Any) -> bool:
@@ -57,7 +67,9 @@ class Kernel:
 
     def stmt(self) -> Stmt:
         body = seq(*map(tirx.AllocBuffer, self.buffers), self.body)
-        body = serial(self.thread, WARPGROUP_THREADS, body, {marks.THREAD: 1})
+        body = serial(
+            self.thread, self.threads, body, {marks.THREAD: 1, marks.INSTRUCTION: self.instruction.name}
+        )
         body = serial(self.warpgroup, self.warpgroups, body, {marks.WARPGROUP: 1})
         return serial(self.rank, self.cluster, body, {marks.CLUSTER: 1})
 
@@ -78,6 +90,36 @@ class Kernel:
     def warp(self) -> Expr:
         """Within the warpgroup."""
         return self.thread // WARP
+
+    @property
+    def layout(self) -> FragmentLayout:
+        assert self.instruction.d.layout is not None
+        return self.instruction.d.layout
+
+    @property
+    def threads(self) -> int:
+        """Of a warpgroup."""
+        return self.layout.threads
+
+    @property
+    def warps(self) -> int:
+        return self.threads // WARP
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        return self.instruction.family == tcgen05.FAMILY
+
+    @property
+    def issued_for(self) -> int:
+        """The blocks that one MMA serves."""
+        return 2 if self.instruction.modifier == tcgen05.PAIR else 1
+
+    def first_row(self, warp: Expr) -> Expr:
+        """Of those that a warp holds of a fragment."""
+        (digit, *rest) = self.layout.thread_digits[2:]
+        if not rest:
+            return warp * digit.stride
+        return warp % digit.extent * digit.stride + warp // digit.extent * rest[0].stride
 
     def loops(self, mark: str) -> list[Any]:
         """Outermost first."""

@@ -15,10 +15,13 @@ from .epilogue import overlap_epilogue
 from .fragments import distribute_fragments
 from .front import lower_blocks
 from .kernel import kernel_pass
+from .microscaling import fold_scales, join_blocks
+from .nibbles import order_nibbles
 from .ordering import order_mmas
 from .persistent import make_persistent
 from .roles import specialise_warps
 from .stages import pipeline_stages
+from .tensor_memory import use_tensor_memory
 from .tidy import tidy_tiles
 from .verify import verify_tiles
 
@@ -28,9 +31,11 @@ _DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # TVM's spelling
 def tile_passes() -> list[Any]:
     """From a scheduled function that is bound to a target, to one kernel of PTX instructions a matmul."""
     on_kernels = (
+        fold_scales,
         lower_copies,
         distribute_fragments,
         order_mmas,
+        use_tensor_memory,
         pipeline_stages,
         overlap_epilogue,
         specialise_warps,
@@ -39,8 +44,10 @@ def tile_passes() -> list[Any]:
     )
     return [
         lower_blocks(),
+        join_blocks,
         tidy_tiles,
         verify_tiles,
+        order_nibbles,
         bind_threads,
         *map(kernel_pass, on_kernels),
         emit_instructions,

@@ -17,7 +17,8 @@ PREFETCH = "fp8.prefetch"  # on an operand's copy: K tiles to start towards L2 b
 ALL = (TILE, BAND, CLUSTER, STAGES, UNROLL, WARPGROUP, FRAGMENT, COPY)
 
 # Marks that the passes leave for each other.
-THREAD = "fp8.thread"  # its iterations are the threads of a warpgroup
+THREAD = "fp8.thread"  # its iterations are the threads that share a fragment
+INSTRUCTION = "fp8.instruction"  # on that loop: the name of the kernel's instruction
 GRID = "fp8.grid"  # its iterations are the clusters of the grid
 ROLE = "fp8.role"  # a statement attribute: which warps run it
 

@@ -14,11 +14,22 @@ PREFETCH_TILE = define("prefetch_tile")  # (K tiles, &global, rows, columns, blo
 COPY_WORD = define("copy_word")  # (&shared, &global, valid): asynchronous; zero where not valid
 
 # (instruction, &registers, &rows operand, &columns operand, accumulate)
+# With tensor memory, a column of it takes the place of the registers. With MX scales, three more arguments
+# come before the last: the first column of each operand's scales, and which byte of a column to use.
 MMA = define("mma")
 MMA_BEGIN = define("mma_begin")
 MMA_COMMIT = define("mma_commit")
 MMA_WAIT = define("mma_wait")  # (commits that may stay in flight)
 PIN = define("pin")  # (&register): the compiler may move no use of it across this point
+
+ALLOCATE = define("allocate")  # (&shared word for its address, columns): tensor memory
+COPY_SCALES = define("copy_scales")  # (&shared, first column, columns): to tensor memory, in order with MMAs
+COMMIT = define("commit")  # (&barrier, blocks): one arrival in that many blocks, once the MMAs so far end
+READ_SUMS = define("read_sums")  # (&registers, column): starts to load a fragment from tensor memory
+WAIT_FOR_SUMS = define("wait_for_sums")
+RELEASE_SUMS = define("release_sums")  # (&barrier): one arrival a warp, in the block that issues
+BEFORE_SYNC = define("before_sync")  # these two order work on tensor memory across a barrier
+AFTER_SYNC = define("after_sync")
 
 PACK = define("pack")  # (&word, dtype, first, second): rounds two neighbours into one word
 # (&words, &global, columns, valid rows, &slot, stores that may stay in flight): each warp stores its rows
@@ -27,6 +38,7 @@ STORE_PANEL = define("store_panel")
 DRAIN_STORES = define("drain_stores")
 SEND = define("send")  # (&shared, rank, &barrier, &registers): four registers, to another block
 
+FENCE_PROXY = define("fence_proxy")  # between the threads' accesses of shared memory and asynchronous ones
 BARRIER_INIT = define("barrier_init")  # (&barrier, arrivals)
 WAIT = define("wait")  # (&barrier, parity)
 EXPECT = define("expect")  # (&barrier, bytes): one arrival, which announces bytes

@@ -16,6 +16,14 @@ from .tensor_maps import TensorMaps
 _CHUNK = 16  # bytes: what a swizzle moves as one
 _LINE = 128  # bytes: the swizzle's pattern changes from one line of shared memory to the next
 
+# A matrix descriptor counts in units of 16 bytes. Its low word is the address and the unused leading offset.
+DESCRIPTOR_UNIT = 16
+_ADDRESS_MASK = 0x3FFFF
+_LEADING_OFFSET = 1 << 16
+
+# TVM bug: T.cuda.wgmma.noop_barrier takes its register by value, so it pins a copy.
+_PIN = '__device__ __forceinline__ void fp8_pin(float* r) { asm volatile("" : "+f"(*r) :: "memory"); }\n'
+
 
 def ptx(text: str, *args: Any) -> Expr:
     return T.ptx[text](*args)
@@ -61,7 +69,9 @@ class Emitter:
             ops.ARRIVE_COPIED: lambda barrier: ptx(
                 "cp.async.mbarrier.arrive.noinc.shared.b64", self.at(barrier)
             ),
+            ops.FENCE_PROXY: lambda: ptx("fence.proxy.async.shared::cta"),
             ops.RELEASE: self.release,
+            ops.PIN: lambda register: T.cuda.func_call("fp8_pin", register, source_code=_PIN),
             ops.WAIT_FOR_GRID: lambda: ptx("griddepcontrol.wait"),
             ops.START_NEXT_GRID: lambda: ptx("griddepcontrol.launch_dependents"),
         }
@@ -80,6 +90,12 @@ class Emitter:
     def at(self, pointer: Any, beyond: Expr = 0) -> Expr:
         return self.base + u32(self.offset(pointer) + beyond)
 
+    def descriptor(self, tile: Any, high_word: int) -> Expr:
+        low = ((self.base & u32(_ADDRESS_MASK)) >> u32(4)) + u32(
+            self.offset(tile, DESCRIPTOR_UNIT) + _LEADING_OFFSET
+        )
+        return T.uint64(high_word) | cast("uint64", low)
+
     def box(self, source: Any, rows: int, columns: int, blocks: int) -> tuple[str, list[Expr]]:
         """("2d", [the tensor map, then coordinates innermost first]) of this block's share."""
         place = ops.target_of(source)
@@ -92,6 +108,9 @@ class Emitter:
         (rows, columns, blocks), barrier = map(int, args[:3]), self.at(args[3])
         rank, box = self.box(source, rows, columns, blocks)
         text = f"cp.async.bulk.tensor.{rank}.shared::cluster.global.mbarrier::complete_tx::bytes"
+        if self.kernel.issued_for > 1 and rows > 1:  # an operand, whose bytes the issuing block counts
+            issuer = ptx("mapa.shared::cluster.u32", self.remote[0], barrier, u32(0))
+            return seq(issuer, ptx(text + ".cta_group::2", self.at(to), *box, self.remote[0]))
         if blocks == 1:
             return ptx(text, self.at(to), *box, barrier)
         share = self.kernel.rank * (rows // blocks * columns * itemsize(ops.target_of(to).source.dtype))
@@ -101,8 +120,8 @@ class Emitter:
         rank, box = self.box(source, *map(int, args[:3]))
         return ptx(f"cp.async.bulk.prefetch.tensor.{rank}.L2.global", *box)
 
-    def release(self, barrier: Any, blocks: Any) -> Stmt:
-        if int(blocks) == 1:
+    def release(self, barrier: Any, blocks: Any, remote: bool = False) -> Stmt:
+        if int(blocks) == 1 and not remote:
             arrive = [ptx("mbarrier.arrive.shared::cta.b64", self.at(barrier))]
         else:
             arrive = [
@@ -124,14 +143,14 @@ class Emitter:
     def store_panel(self, first: Any, to: Any, columns: Any, valid: Expr, slot: Any, in_flight: Any) -> Stmt:
         place = ops.target_of(to)
         *leading, top, left = place.indices
-        top, size = top + self.warp * WARP_ROWS, itemsize(place.source.dtype)
+        top, size = top + self.kernel.first_row(self.warp), itemsize(place.source.dtype)
         panel = _Panel(self, slot, int(columns) * size)
         rank, box = self.box(ops.address(place.source, *leading, top, left), WARP_ROWS, int(columns), 1)
         store = when(
             elected(), ptx(f"cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group", *box, self.at(slot))
         )
         if static(valid) != ops.UNSET:  # the copy engine would also write rows of the next group
-            valid -= self.warp * WARP_ROWS
+            valid -= self.kernel.first_row(self.warp)
             store = tirx.IfThenElse(
                 valid >= WARP_ROWS, store, panel.copy_rows(place.source, [*leading, top, left], valid)
             )

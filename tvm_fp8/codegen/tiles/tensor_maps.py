@@ -3,11 +3,13 @@
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..._ir import Buffer, Expr, Stmt, cast, itemsize, seq
+from ..._ir import Buffer, Expr, Stmt, bits, cast, seq
+from ...formats import E2M1
+from ...tensor_intrin.ops import ENCODE_FP6_MAP
 
 _SWIZZLE_MODES = {16: 0, 32: 1, 64: 2, 128: 3}  # by the bytes in a row of the box
 _L2_PROMOTION = 2  # 128 bytes
-_BY_SIZE = {1: "uint8", 2: "uint16", 4: "uint32"}  # the engine only moves bits
+_BY_BITS = {4: E2M1.dtype, 8: "uint8", 16: "uint16", 32: "uint32"}  # the engine only moves bits, and pads FP4
 
 
 class TensorMaps:
@@ -27,14 +29,19 @@ class TensorMaps:
     def encode(self) -> Stmt:
         steps = []
         for (buffer, rows, columns), var in self._maps.items():
-            size, rank = itemsize(buffer.dtype), len(buffer.shape)
+            width, rank = bits(buffer.dtype), len(buffer.shape)
             # A map cannot be empty. Where K is 0, nothing is fetched through it.
             shape = [tirx.max(cast("int64", extent), cast("int64", 1)) for extent in list(buffer.shape)[::-1]]
+            size = max(width // 8, 1)  # in shared memory
             strides, stride = [], cast("int64", size)
             for extent in list(buffer.shape)[:0:-1]:
                 stride *= cast("int64", extent)
-                strides.append(stride)
+                strides.append(stride if width >= 8 else stride * width // 8)
             box = [columns, rows, *[1] * rank][:rank]
+            steps.append(tirx.Bind(var, T.tvm_stack_alloca("tensormap", 1)))
+            if width not in _BY_BITS:
+                steps.append(tirx.call_packed(ENCODE_FP6_MAP, var, buffer.data, rank, *shape, *strides, *box))
+                continue
             encode = tirx.op.tensormap_encode_tiled(
                 var,
                 buffer.data,
@@ -42,10 +49,10 @@ class TensorMaps:
                 *strides,
                 *box,
                 *[1] * rank,
-                descriptor_dtype=_BY_SIZE[size],
+                descriptor_dtype=_BY_BITS[width],
                 rank=rank,
                 swizzle=_SWIZZLE_MODES[columns * size] if rows > 1 else 0,
                 l2_promotion=_L2_PROMOTION,
             )
-            steps += [tirx.Bind(var, T.tvm_stack_alloca("tensormap", 1)), encode]
+            steps.append(encode)
         return seq(*steps)

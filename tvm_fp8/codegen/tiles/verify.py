@@ -22,6 +22,7 @@ from ..._ir import (
 )
 from ...errors import Error
 from ...targets import ARCHITECTURES, architecture
+from ...tensor_intrin import tcgen05
 from ...tensor_intrin.asynchronous import SHARED
 from ...tensor_intrin.ops import MMA_ASYNC
 from ...tensor_intrin.table import INSTRUCTIONS
@@ -50,7 +51,9 @@ def verify_tiles(func: Any, _mod: Any, _context: Any) -> Any:
         if calls(stmt, MMA_ASYNC):
             _Verifier(stmt, func.attrs["target"]).run()
         elif find(stmt, tirx.AllocBuffer, lambda x: x.buffer.scope().startswith("shared")):
-            raise Error("a function with a wgmma kernel cannot use shared memory elsewhere: split it in two")
+            raise Error(
+                "a function with a wgmma or tcgen05 kernel cannot use shared memory elsewhere: split it in two"
+            )
         elif isinstance(stmt, tirx.For) and not find(
             stmt, tirx.AttrStmt, lambda x: x.attr_key == "thread_extent"
         ):
@@ -139,7 +142,8 @@ class _Verifier:
             marks.value(self.k_loop, marks.STAGES) >= 2, (self.k_loop,), "a pipeline needs at least 2 stages"
         )
         self.extents = {}
-        for mark, most in ((marks.CLUSTER, MOST_CLUSTER), (marks.WARPGROUP, max(budget.REBALANCED))):
+        most_warpgroups = 1 if self.row.family == tcgen05.FAMILY else max(budget.REBALANCED)
+        for mark, most in ((marks.CLUSTER, MOST_CLUSTER), (marks.WARPGROUP, most_warpgroups)):
             loops = [x for x in self.loops if marks.has(x, mark)]
             for loop in loops:
                 require(
@@ -200,6 +204,8 @@ class _Verifier:
         d, *operands = (target_of(x) for x in call.args[1:4])
         for operand in operands:
             self.check_operand(path, operand)
+        if self.row.modifier == tcgen05.PAIR:
+            self.check_pair(path, operands[not self.swapped].source)
         axes = [len(d.indices) - 2, len(d.indices) - 1]
         self.check_layout(path, d.source, d.indices, axes[::-1] if self.swapped else axes, self.row.shape.n)
 
@@ -220,7 +226,16 @@ class _Verifier:
             starts_afresh = touching[0][1].buffer.same_as(d.source) and is_zero(touching[0][1].value)
             between = any(x.same_as(y) for x in steps for y in around)
             rule = f"it touches the accumulator {d.source.name} while MMAs into it are in flight; move it after the K loop, or factor out a partial sum that starts from zero each K tile"
-            require(starts_afresh and not between, around, rule)
+            folded = self.row.modifier == tcgen05.MICROSCALED  # `fold_scales` has stricter rules
+            require(folded or (starts_afresh and not between), around, rule)
+
+    def check_pair(self, path: Path, halved: Buffer) -> None:
+        where, nest = next((p, x) for p, x in self.copies if x.buffer.same_as(halved))
+        ranks = [x.loop_var for x in _marked(where, marks.CLUSTER)]
+        box = source_box(nest, 2, self.analyzer)
+        same = box and not uses(box.corner, *ranks) and nest.extents[-2] == self.row.shape.n
+        rule = f"{self.row.name} needs a cluster of 2 that shares {halved.name}, in tiles of its width"
+        require(self.extents[marks.CLUSTER] == 2 and same, path, rule)
 
     def check_operand(self, path: Path, operand: Any) -> None:
         buffer = operand.source
@@ -235,7 +250,7 @@ class _Verifier:
         where, nest = copy
         fits = (
             len(nest.loops) >= 2
-            and nest.extents[-1] * itemsize(buffer.dtype) == SWIZZLE_BYTES
+            and nest.extents[-1] * max(itemsize(buffer.dtype), 1) == SWIZZLE_BYTES
             and nest.extents[-2] % SWIZZLE_ROWS == 0
         )
         require(
@@ -244,7 +259,7 @@ class _Verifier:
             f"an operand's tile is {SWIZZLE_BYTES} bytes of K wide, and a multiple of {SWIZZLE_ROWS} rows high; this is {nest.extents}",
         )
         box = source_box(nest, 2, self.analyzer)
-        rule = "TMA copies a box of a tensor whose K is contiguous and whose rows are a multiple of 16 bytes, and pads only with zeros, only beyond its edges; repack the operand with a cache_read to global first"
+        rule = "TMA copies a box of a tensor whose K is contiguous and whose rows are a multiple of 16 bytes (of 128 values, for FP6 and FP4), and pads only with zeros, only beyond its edges; repack the operand with a cache_read to global first"
         require(box and box.aligned(self.analyzer), where, rule)
         row, column = operand.indices[-2:]
         aligned = self.analyzer.can_prove(tirx.all(row % SWIZZLE_ROWS == 0, column % self.row.shape.k == 0))

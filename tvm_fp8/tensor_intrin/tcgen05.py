@@ -1,0 +1,48 @@
+"""Blackwell's tcgen05.mma: operands in shared memory, FP32 accumulators in tensor memory, one issuing thread.
+
+A row describes one block's share of the work, so a pair of blocks has M = 128 too.
+"""
+
+from itertools import product
+
+from ..formats import E2M1, E2M3, E3M2, E4M3, E5M2
+from ..targets import Feature
+from .instruction import MatrixInstruction, Operand, Shape
+from .layout import COLUMN, ROW, Digit, FragmentLayout
+
+FAMILY = "tcgen05"
+M, K = 128, 32
+DTYPES = tuple(fmt.dtype for fmt in (E4M3, E5M2, E2M3, E3M2, E2M1))
+TENSOR_MEMORY_COLUMNS = 512
+
+PLAIN = ""
+PAIR = "pair"  # cta_group::2: two blocks of a cluster hold half of B each
+WEIGHT_STATIONARY = "ws"
+MICROSCALED = "mx"  # applies an e8m0 scale to each row of A and of B
+
+WIDTHS = {
+    PLAIN: range(16, 257, 16),
+    PAIR: range(32, 257, 32),
+    WEIGHT_STATIONARY: (64, 128, 256),
+    MICROSCALED: range(16, 257, 16),
+}
+
+
+def accumulator_layout(n: int) -> FragmentLayout:
+    """How two warpgroups read the sums. A warp reaches only the 32 rows of its place in its warpgroup.
+
+    It takes 16 of them, which `tcgen05.ld.16x256b` deals to its lanes just as wgmma does.
+    """
+    return FragmentLayout(
+        (Digit(4, COLUMN, 2), Digit(8, ROW, 1), Digit(4, ROW, 32), Digit(2, ROW, 16)),
+        (Digit(2, COLUMN, 1), Digit(2, ROW, 8), Digit(n // 8, COLUMN, 8)),
+    )
+
+
+ROWS = [
+    MatrixInstruction(FAMILY, Shape(M, n, K), a, b, d, Feature.TCGEN05, form)
+    for form, widths in WIDTHS.items()
+    for n in widths
+    for d in [Operand("float32", accumulator_layout(n))]
+    for a, b in product(map(Operand, DTYPES), repeat=2)
+]
