@@ -24,10 +24,12 @@ def scales(kind, operand, seed=0):
         "column": (*lead, rows, 1),
         "1x128": (*lead, rows, blocks),
         "128x128": (*lead, -(-rows // 128), blocks),
+        "1x32": (*lead, rows, -(-k // 32)),
     }[kind]
     if shape is None:
         return None
-    return np.asarray(2.0 ** _random([seed, *operand]).integers(-2, 3, shape), "float32")
+    powers = np.asarray(2.0 ** _random([seed, *operand]).integers(-2, 3, shape), "float32")
+    return powers.astype("float8_e8m0fnu") if kind == "1x32" else powers
 
 
 def widened(q, kind, scale):
@@ -38,6 +40,8 @@ def widened(q, kind, scale):
         scale = scale.repeat(128, -2)[..., :rows, :]
     if kind in ("1x128", "128x128"):
         scale = scale.repeat(128, -1)[..., :k]
+    if kind == "1x32":
+        scale = scale.astype("float64").repeat(32, -1)[..., :k]
     return wide if scale is None else wide * scale
 
 

@@ -6,6 +6,8 @@ from gemm_oracle import assert_equal, integers, poison, product, scales, widened
 from tvm import s_tir
 
 import tvm_fp8
+from tvm_fp8.formats import SUB_BYTE
+from tvm_fp8.legalize import pack
 from tvm_fp8.ops.definitions import GemmSpec, gemm_func
 from tvm_fp8.schedule import hopper
 from tvm_fp8.schedule.matmul import recognize
@@ -33,6 +35,8 @@ def stored(kind, scale):
     if kind == "1x128":
         padding = [(0, 0)] * (scale.ndim - 1) + [(0, -scale.shape[-2] % 4)]
         return np.pad(scale.swapaxes(-1, -2), padding, constant_values=np.nan)
+    if kind == "1x32":
+        return np.pad(scale, [(0, 0)] * (scale.ndim - 1) + [(0, -scale.shape[-1] % 4)], constant_values=1)
     return scale.reshape(1) if kind == "tensor" else scale
 
 
@@ -60,10 +64,15 @@ def problem(spec, m):
     return inputs, result
 
 
+def tensor(array, device):
+    upload = pack if str(array.dtype) in SUB_BYTE else tvm.runtime.tensor
+    return upload(np.ascontiguousarray(array), device)
+
+
 def run(kernel, inputs, shape, dtype, device):
     count = int(np.prod(shape))
     room = tvm.runtime.tensor(poison(count + SPARE_ROWS * shape[-1], dtype), device)
-    kernel(*[tvm.runtime.tensor(np.ascontiguousarray(x), device) for x in inputs], room._create_view(shape))
+    kernel(*[tensor(x, device) for x in inputs], room._create_view(shape))
     got = room.numpy()
     assert np.isnan(got[count:].astype("float32")).all(), "stored past the end"
     return got[:count].reshape(shape)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import tvm_ffi
 
 from ..errors import Error
+from ..formats import FORMATS, SUB_BYTE
 
 ALIGNMENT = 16  # bytes: what TMA, vector loads and NumPy's allocator agree on
 
@@ -41,6 +42,7 @@ class Array:
     aligned: bool = True  # to ALIGNMENT
     writable: bool = True
     slot: int = -1  # which of the call's addresses is this array's
+    bytewise: bool = False  # FP6 and FP4 take a byte a value, as in NumPy. Other libraries pack them
 
     @property
     def ndim(self) -> int:
@@ -70,6 +72,8 @@ class Array:
         """The bytes that hold it, as a half-open range relative to its first element."""
         if self.size == 0:
             return 0, 0
+        if self.dtype in SUB_BYTE and not self.bytewise and self.packed:
+            return 0, (self.size * FORMATS[self.dtype].bits + 7) // 8
         reach = [(n - 1) * step * self.itemsize for n, step in zip(self.shape, self.strides, strict=True)]
         return sum(r for r in reach if r < 0), sum(r for r in reach if r > 0) + self.itemsize
 

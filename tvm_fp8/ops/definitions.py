@@ -7,13 +7,15 @@ from tvm import te, tirx
 
 from .._blocks import make_nest, plain_stages, root_block, with_nests
 from .._ir import Expr, cast, ceil_div, substitute, when
+from ..formats import E8M0
 from ..schedule.matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS
 from .gated import quantized_swiglu
 
-Scale = Literal["none", "tensor", "row", "1x128", "128x128"]
+Scale = Literal["none", "tensor", "row", "1x128", "128x128", "1x32"]
 Grouping = Literal["plain", "batched", "contiguous", "masked"]
 
 BLOCK = 128
+MX_BLOCK = 32
 SCALE_PITCH = 4  # rows of 1x128 scales are padded to 16 bytes, so that TMA can fetch them
 
 
@@ -38,7 +40,7 @@ class GemmSpec:
 
 
 def gemm_func(spec: GemmSpec) -> tirx.PrimFunc:
-    """`main(a, b, [scale_a], [scale_b], [bias], [rows], out)`. Scales are float32.
+    """`main(a, b, [scale_a], [scale_b], [bias], [rows], out)`. Scales are float32, but for "1x32".
 
     | argument         | shape                                                              |
     |------------------|--------------------------------------------------------------------|
@@ -47,6 +49,7 @@ def gemm_func(spec: GemmSpec) -> tirx.PrimFunc:
     | "row" scale      | (R,), where R is M or N                                            |
     | "1x128" scale    | (⌈K/128⌉, R rounded up to 4): transposed                           |
     | "128x128" scale  | (⌈R/128⌉, ⌈K/128⌉)                                                 |
+    | "1x32" scale     | (R, 4⌈K/128⌉), float8_e8m0fnu, on both operands; padded with no NaN |
     | bias             | (N,)                                                               |
     | rows, int32      | "contiguous": (G + 1,) offsets into M; "masked": (G,) row counts   |
 
@@ -81,6 +84,8 @@ class _Definition:
         self.spec = spec
         self.m = te.var("m", "int64") if spec.m is None else _long(spec.m)
         self.n, self.k, self.blocks = _long(spec.n), _long(spec.k), _long(ceil_div(spec.k, BLOCK))
+        self.block = MX_BLOCK if spec.scale_a == "1x32" else BLOCK
+        self.blocks *= BLOCK // self.block
         groups = te.var("batch", "int64") if spec.grouping == "batched" else _long(spec.groups)
         self.lead = () if spec.grouping == "plain" else (groups,)
         self.contiguous = spec.grouping == "contiguous"
@@ -136,7 +141,7 @@ class _Definition:
 
         a, b = self._by_block(a, "a"), self._by_block(b, "b")
         k, block = (
-            te.reduce_axis((_long(0), _long(BLOCK)), "k"),
+            te.reduce_axis((_long(0), _long(self.block)), "k"),
             te.reduce_axis((_long(0), self.blocks), "block"),
         )
         partial = te.compute(
@@ -203,7 +208,7 @@ class _Definition:
         return a.astype(self.sum_dtype) * b.astype(self.sum_dtype)
 
     def _has_block_scales(self) -> bool:
-        return bool({self.spec.scale_a, self.spec.scale_b} & {"1x128", "128x128"})
+        return bool({self.spec.scale_a, self.spec.scale_b} & {"1x128", "128x128", "1x32"})
 
     def _scale(self, kind: Scale, lead: tuple[Expr, ...], rows: Expr, name: str) -> Any:
         shapes = {
@@ -212,14 +217,18 @@ class _Definition:
             "1x128": (*lead, self.blocks, ceil_div(rows, SCALE_PITCH) * SCALE_PITCH),
             "128x128": (*lead, ceil_div(rows, BLOCK), self.blocks),
         }
+        if kind == "1x32":
+            return te.placeholder((*lead, rows, self.blocks), E8M0.dtype, name)
         return te.placeholder(shapes[kind], "float32", name) if kind in shapes else None
 
     def _block_scale(self, kind: Scale, scale: te.Tensor, gathered: bool) -> Any:
         """(group, block of K, row) -> the scale, or None."""
-        if kind not in ("1x128", "128x128"):
+        if kind not in ("1x128", "128x128", "1x32"):
             return None
 
         def read(group: list[Expr], block: Expr, row: Expr) -> Expr:
+            if kind == "1x32":
+                return scale[(*group, row, block)].astype("float32")
             return scale[(*group, block, row) if kind == "1x128" else (*group, row // BLOCK, block)]
 
         if not gathered:
@@ -247,10 +256,12 @@ class _Definition:
     def _by_block(self, x: te.Tensor, name: str) -> te.Tensor:
         def view(*at: Expr) -> Expr:
             *group, block, row, k = at
-            column = block * BLOCK + k
+            column = block * self.block + k
             return tirx.if_then_else(column < self.k, x[(*group, row, column)], tirx.const(0, x.dtype))
 
-        return te.compute((*x.shape[:-2], self.blocks, x.shape[-2], _long(BLOCK)), view, f"{name}_by_block")
+        return te.compute(
+            (*x.shape[:-2], self.blocks, x.shape[-2], _long(self.block)), view, f"{name}_by_block"
+        )
 
     @staticmethod
     def _first_row(rows: Any, group: Expr) -> Expr:

@@ -40,6 +40,7 @@ def gemm(
     Takes NumPy, torch, TVM and other DLPack arrays, runs where they live and on the caller's stream, and
     returns the same kind. A scale is float32, and its shape says what it covers: a scalar the whole operand;
     (rows,) or (rows, 1) a row; (rows, ⌈K/128⌉) a 1×128 block; (⌈rows/128⌉, ⌈K/128⌉) a 128×128 block.
+    MX scales are float8_e8m0fnu, of shape (rows, ⌈K/32⌉).
     `accumulate="fast"` lets the tensor cores keep the whole sum, which costs accuracy when K is long.
     """
     chosen = None if out_dtype is _BFLOAT16 else out_dtype
@@ -88,7 +89,7 @@ def _gemm(
     dtype = _result_dtype(out_dtype, out)
     inputs = operands.check(
         a, b, scale_a, scale_b, bias, dtype, accumulate, "batched" if a.ndim == 3 else "plain"
-    )
+    ).legal(plan)
     destination, result = plan.output(out, inputs.out_shape, dtype)
     if result.size:
         plan.launch(Kernel(gemm_func, (inputs.spec,)), *inputs.packed(plan), destination)
@@ -118,7 +119,7 @@ def _grouped_gemm(
     dtype = _result_dtype(out_dtype, out)
     inputs = operands.check(
         a, b, scale_a, scale_b, bias, dtype, accumulate, "masked" if counts else "contiguous"
-    )
+    ).legal(plan)
     spec = inputs.spec
     if spec.scale_a == "128x128":
         raise Error("a grouped GEMM takes no 128x128 scales for `a`: use row or 1x128 scales")

@@ -89,7 +89,7 @@ class NumPy(Library):
     def describe(self, name: str, form: Any) -> Array:
         _, dtype, shape, strides, misalignment, writable = form
         steps = tuple(stride // max(dtype.itemsize, 1) for stride in strides)
-        return Array(name, str(dtype), shape, steps, CPU, not misalignment, writable)
+        return Array(name, str(dtype), shape, steps, CPU, not misalignment, writable, bytewise=True)
 
     def allocator(self, array: Array) -> Allocator:
         dtype = np.dtype(array.dtype)

@@ -5,9 +5,11 @@ from itertools import product
 
 from .._ir import ceil_div
 from ..errors import Error
+from ..formats import E8M0, SUB_BYTE
 from ..schedule.buckets import bucket
+from . import sub_byte
 from .arrays import Array, Shape
-from .definitions import BLOCK, SCALE_PITCH, GemmSpec, Grouping, Scale
+from .definitions import BLOCK, MX_BLOCK, SCALE_PITCH, GemmSpec, Grouping, Scale
 from .plan import Plan
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
@@ -16,7 +18,9 @@ INT8 = ("int8", "uint8")
 HALVES = ("bfloat16", "float16")
 FLOATS = (*HALVES, "float32")
 
-OPERAND_FAMILIES = ((FP8, FP8), (FNUZ, FNUZ), (INT8, INT8), (HALVES, FP8))  # (a's dtypes, b's dtypes)
+OCP = (*FP8, *SUB_BYTE)
+
+OPERAND_FAMILIES = ((OCP, OCP), (FNUZ, FNUZ), (INT8, INT8), (HALVES, FP8))  # (a's dtypes, b's dtypes)
 ACCUMULATE_MODES = ("precise", "fast")
 K_STEP = 16  # K is padded with zeros to a multiple of this: TMA's rows start on 16-byte boundaries
 
@@ -38,6 +42,11 @@ class Operands:
     @property
     def out_shape(self) -> Shape:
         return (*self.a.shape[:-1], self.spec.n)
+
+    def legal(self, plan: Plan) -> "Operands":
+        """With operands of types that the device can multiply."""
+        a, b = (sub_byte.legal(plan, x) for x in (self.a, self.b))
+        return replace(self, spec=replace(self.spec, a_dtype=a.dtype, b_dtype=b.dtype), a=a, b=b)
 
     def packed(self, plan: Plan) -> list[Array]:
         """The kernel's first arguments. Whatever is not as it wants is copied."""
@@ -65,6 +74,8 @@ def check(
     (m, k), n = a.shape[-2:], b.shape[-2]
     kind_a, scale_a = _classify(scale_a, a, ("row", "1x128", "128x128"))
     kind_b, scale_b = _classify(scale_b, b, ("row", "128x128", "1x128"))
+    if "1x32" in (kind_a, kind_b) and (kind_a != kind_b or a.dtype not in OCP):
+        raise Error("MX scales go on both operands, of FP8, FP6 or FP4: `quantize` each with block=(1, 32)")
 
     integers = a.dtype in INT8
     if bias is not None:
@@ -107,6 +118,7 @@ def scale_shapes(operand: Shape) -> dict[Scale, Shape]:
         "row": (*lead, rows),
         "1x128": (*lead, rows, ceil_div(k, BLOCK)),
         "128x128": (*lead, ceil_div(rows, BLOCK), ceil_div(k, BLOCK)),
+        "1x32": (*lead, rows, ceil_div(k, MX_BLOCK)),
     }
 
 
@@ -142,8 +154,11 @@ def _classify(scale: Array | None, operand: Array, kinds: tuple[Scale, ...]) -> 
     """Where a shape fits several kinds they mean the same. We take the one that other M would give."""
     if scale is None:
         return "none", None
-    scale.require_dtype("float32")
     shapes = scale_shapes(operand.shape)
+    if scale.dtype == E8M0.dtype:
+        scale.require_shape(shapes["1x32"])
+        return "1x32", scale
+    scale.require_dtype("float32")
     if scale.shape == (*shapes["row"], 1):
         return "row", scale.view(shapes["row"], scale.strides[:-1])
     if scale.size == 1 and scale.shape != shapes["row"]:
@@ -165,6 +180,9 @@ def _packed_scale(plan: Plan, scale: Array, kind: Scale) -> Array:
     """With K = 0 there is no block, and the kernel, whose K is padded, gets one of zeros."""
     if kind == "128x128":
         return plan.packed(scale, (*scale.shape[:-1], max(scale.shape[-1], 1)))
+    if kind == "1x32":
+        each = BLOCK // MX_BLOCK
+        return plan.packed(scale, (*scale.shape[:-1], max(ceil_div(scale.shape[-1], each), 1) * each))
     if kind != "1x128":
         return plan.packed(scale)
     storage, strides = pitched(scale.shape)

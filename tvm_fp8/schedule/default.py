@@ -6,16 +6,18 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from . import cpu, hopper, warp_family
+from . import blackwell, cpu, hopper, warp_family
 from .elementwise import schedule_remaining
 from .family import Family
 from .matmul import Matmul, recognize
 from .normalize import normalize
 from .refusal import refuse_slow_matmuls
+from .widening import widen_operands
 
 # The first that accepts a matmul schedules it.
 FAMILIES: tuple[Family, ...] = (
     hopper.FAMILY,
+    blackwell.FAMILY,
     warp_family.FAMILY,
     cpu.FAMILY,
 )
@@ -33,7 +35,7 @@ def by_heuristic(family: Family, matmul: Matmul, target: Target) -> Any:
 
 def schedule_function(func: tirx.PrimFunc, target: Target, choose: Chooser = by_heuristic) -> tirx.PrimFunc:
     """Schedules each matmul with the config that `choose` gives, then the other blocks."""
-    func = normalize(func)
+    func = widen_operands(normalize(func), lambda matmul: family_for(matmul, target))
     sch = None  # one for all: a new one could not prove that ragged tiles cover what the next matmul reads
     while (matmul := recognize(func)) and (family := family_for(matmul, target)):
         sch = sch or s_tir.Schedule(func)
