@@ -1,0 +1,69 @@
+"""The tcgen05 kernels in the simulator. Two blocks share all tiles, and K has more tiles than stages."""
+
+import numpy as np
+import pytest
+from blackwell_cases import BLACKWELL, CASES, scheduled
+from gemm_oracle import assert_equal, poison, product, rounded
+from simulated import CHECKS, Simulation, lowered, with_multiprocessors
+from tile_cases import problem
+from tvm import tirx
+
+from tvm_fp8._ir import find, op_name, rewrite, seq
+from tvm_fp8.codegen.tiles import tcgen05
+
+pytestmark = pytest.mark.simulator
+
+
+def kernel(name):
+    return lowered(scheduled(*CASES[name]).mod, with_multiprocessors(BLACKWELL, 2))
+
+
+def simulate(name, func, checks=()):
+    gemm, config = CASES[name]
+    inputs, expected = problem(gemm, 70 if config.swap else 300)
+    out, findings = Simulation(func, [*inputs, poison(expected.shape, gemm.out_dtype)]).run(checks)
+    return out, expected, findings
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_exact(name):
+    out, expected, _ = simulate(name, kernel(name))
+    assert_equal(out, expected, CASES[name][0].out_dtype)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("name", CASES)
+def test_clean(name, check):
+    assert simulate(name, kernel(name), [check])[-1] == []
+
+
+@pytest.mark.parametrize("name", ["fp4", "fp6"])
+def test_every_code(name):
+    """Small integers leave most bits of these formats unused."""
+    gemm, random = CASES[name][0], np.random.default_rng(0)
+    a, b = (
+        random.integers(0, 16 if name == "fp4" else 64, (rows, gemm.k), "uint8").view(dtype)
+        for rows, dtype in ((300, gemm.a_dtype), (gemm.n, gemm.b_dtype))
+    )
+    out, _ = Simulation(kernel(name), [a, b, poison((300, gemm.n))]).run()
+    assert_equal(out, product(a, b))
+
+
+def test_a_wrong_descriptor_gives_wrong_sums(monkeypatch):
+    right = tcgen05.instruction_descriptor
+    monkeypatch.setattr(tcgen05, "instruction_descriptor", lambda row: right(row) | 1 << 7)  # A as e5m2
+    out, expected, _ = simulate("dense", kernel("dense"))
+    assert (out != rounded(expected, "float32")).mean() > 0.5
+
+
+@pytest.mark.parametrize("barrier", ["operands_full", "sums_full", "sums_empty"])
+def test_a_dropped_wait_is_found(barrier):
+    func = kernel("dense")
+    waits = find(
+        func.body,
+        tirx.Evaluate,
+        lambda s: op_name(s).endswith("mbarrier_wait") and s.value.args[0].args[0].source.name == barrier,
+    )
+    assert len(waits) == 1
+    broken = func.with_body(rewrite(func.body, tirx.Evaluate, lambda s: seq() if s.same_as(waits[0]) else s))
+    assert any(finding.startswith("error") for finding in simulate("dense", broken, ["racecheck"])[-1])

@@ -1,0 +1,42 @@
+"""The wgmma kernels in the simulator, for its race and barrier checks. mma.sync stands in for wgmma."""
+
+from dataclasses import replace
+
+import pytest
+from gemm_oracle import E5M2, assert_equal, poison
+from simulated import CHECKS, Simulation, lowered, with_multiprocessors
+from tile_cases import BLOCKS, FAST, HOPPER, ROWS, problem, scheduled, spec
+
+from tvm_fp8.schedule import TileConfig
+
+pytestmark = pytest.mark.simulator
+
+BF16 = {"out_dtype": "bfloat16"}
+SMALL = TileConfig(n=32, stages=2)
+CASES = {
+    "multicast": (spec(n=72, **FAST, **ROWS, **BF16, b_dtype=E5M2), replace(SMALL, cluster=2)),
+    "blocks": (spec(n=136, **BLOCKS, **BF16), replace(SMALL, cluster=2, across=True)),
+    "held_panels": (spec(n=256, k=1168, **FAST, **BF16), TileConfig(n=256, stages=4)),
+    "split_k": (spec(n=64, k=1168, **ROWS), replace(SMALL, n=16, warpgroups=1, swap=True, split_k=2)),
+    "contiguous": (spec(n=64, grouping="contiguous", groups=3, **BLOCKS, **BF16), SMALL),
+}
+
+
+def simulate(name, checks=()):
+    gemm, config = CASES[name]
+    func = lowered(scheduled(gemm, config).mod, with_multiprocessors(HOPPER, config.cluster))
+    inputs, expected = problem(gemm, 20 if config.swap else 260)
+    out, findings = Simulation(func, [*inputs, poison(expected.shape, gemm.out_dtype)]).run(checks)
+    return out, expected, findings
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_exact(name):
+    out, expected, _ = simulate(name)
+    assert_equal(out, expected, CASES[name][0].out_dtype)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("name", CASES)
+def test_clean(name, check):
+    assert simulate(name, [check])[-1] == []
