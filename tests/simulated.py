@@ -5,7 +5,7 @@ What runs is the output of our passes, with the few changes below for what the s
 
 import numpy as np
 import tvm
-from tile_cases import tensor
+from simt import bytes_of
 from tvm import tirx
 from tvm.script import tirx as T
 
@@ -27,12 +27,6 @@ def lowered(mod, target):
     return tvm.transform.Sequential(tile_passes())(mod)["main"]
 
 
-def as_bytes(array):
-    """As in a TVM tensor: FP6 and FP4 are packed."""
-    count = array.size * bits(array.dtype) // 8
-    return tensor(array, tvm.cpu())._create_view([count], "uint8").numpy()
-
-
 class Simulation:
     """One call of a lowered function, whose last argument is its output."""
 
@@ -44,7 +38,7 @@ class Simulation:
             if isinstance(extent, Var)
         }
         self.sizes, self.out, self.like = sizes, func.params[-1], arrays[-1]
-        self.memory = {param: as_bytes(x).copy() for param, x in zip(func.params, arrays, strict=True)}
+        self.memory = {param: bytes_of(x).copy() for param, x in zip(func.params, arrays, strict=True)}
         self.kernels = []
         for step in statements(func.body):
             if isinstance(step, tirx.AllocBuffer):
@@ -195,9 +189,9 @@ def _wgmma_as_mma_sync(kernel):
 
     def on_step(s):
         name = op_name(s)
-        if name in ("tirx.ptx.wgmma_fence", "tirx.ptx.wgmma_commit_group"):
+        if name in ("tirx.ptx.wgmma_fence", "tirx.ptx.wgmma_wait_group"):
             return seq()
-        if name == "tirx.ptx.wgmma_wait_group":  # the stand-in reads through the generic proxy
+        if name == "tirx.ptx.wgmma_commit_group":  # the stand-in reads through the generic proxy
             return seq(T.ptx["fence.proxy.async.shared::cta"](), T.cuda.warp_sync())
         if name != "tirx.ptx.wgmma_fp8_ss":
             return s

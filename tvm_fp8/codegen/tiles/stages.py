@@ -113,7 +113,9 @@ def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str) -> 
             ops.EXPECT(ring.filled, sharers * sum(map(_transferred, tiles))),
         )
         loads = rewrite_calls(loads, ops.LOAD_TILE, lambda *args: ops.LOAD_TILE(*args[:-1], ring.filled))
-        producers.append(in_role(LOAD, ring.wait_empty(), expect, loads, ring.advance()))
+        # Threads read these tiles, and the copy engine overwrites them.
+        fence = [ops.FENCE_PROXY()] * (reader == COMPUTE and kernel.has_tensor_memory)
+        producers.append(in_role(LOAD, ring.wait_empty(), *fence, expect, loads, ring.advance()))
         arrivals += 1
     if signals := [
         op(ring.filled) for op, used in ((ops.ARRIVE, stores), (ops.ARRIVE_COPIED, words)) if used
