@@ -68,6 +68,12 @@ def test_groups(place):
     assert_equal(here(got), np.concatenate([product(a[:10], b[0]), product(a[10:], b[1])]))
 
 
+def test_swiglu_gemm_takes_them_too():
+    (a, b, *scales), _ = problem((5, 128), (256, 128), KINDS, (E4M3, E2M1))
+    got, expected = (tvm_fp8.swiglu_gemm(a, x, *scales) for x in (b, b.astype("float32").astype(E4M3)))
+    assert got[0].astype("float32").any() and [x.tobytes() for x in got] == [x.tobytes() for x in expected]
+
+
 def test_refusals():
     (a, b, scale_a, scale_b), _ = problem((4, 64), (8, 64), KINDS, (E2M1, E2M1))
     with pytest.raises(tvm_fp8.Error, match="MX scales go on both operands"):

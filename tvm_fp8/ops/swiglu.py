@@ -43,7 +43,7 @@ def _swiglu_gemm(
     dtype = dtype_name(out_dtype)
     if dtype not in operands.FP8:
         raise Error(f"`out_dtype` is {dtype}, but must be {' or '.join(operands.FP8)}")
-    inputs = operands.check(a, b, scale_a, scale_b, None, dtype, accumulate, "plain")
+    inputs = operands.check(a, b, scale_a, scale_b, None, dtype, accumulate, "plain").legal(plan)
     m, n = inputs.out_shape
     if n % (2 * BLOCK):
         raise Error(f"`b` has {n} rows: pad its gate half and its up half, each to a multiple of {BLOCK}")
