@@ -9,6 +9,7 @@ from tvm_fp8 import _ir
 
 DTYPES = {
     **{"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "f16": "float16", "bf16": "bfloat16"},
+    **{"e2m3": "float6_e2m3fn", "e3m2": "float6_e3m2fn", "e2m1": "float4_e2m1fn"},
     **{"s8": "int8", "u8": "uint8", "f32": "float32", "s32": "int32"},
 }
 LANE = np.arange(32)[:, None]
@@ -79,6 +80,30 @@ def _mma(warp, words, operands, writers):
         write(warp, total.astype(d_type))
 
 
+def _mma_f8f6f4(warp, words, operands, _writers):
+    """A value has a byte, whose other bits must be zero: FP6 the low six, and FP4 the central four."""
+    assert warp.active.all()
+    sums, *registers = operands
+    a, b = np.empty((16, 32)), np.empty((8, 32))
+
+    def decode(register, name):
+        shift, mask = {"e2m1": (2, 0x3C), "e2m3": (0, 0x3F), "e3m2": (0, 0x3F)}.get(name, (0, 0xFF))
+        codes = np.ascontiguousarray(register).view(np.uint8)
+        assert (codes & mask == codes).all()
+        return (codes >> shift).view(DTYPES[name]).astype("float64")
+
+    (a_name, b_name), within = words[0].split("_")[3:5], MEMBER * 4 + np.arange(4)
+    for at, register in enumerate(registers[:4]):
+        a[GROUP + at % 2 * 8, at // 2 * 16 + within] = decode(register, a_name)
+    for at, register in enumerate(registers[4:]):
+        b[GROUP, at * 16 + within] = decode(register, b_name)
+    for at in range(4):
+        total = (
+            sums.read(warp, 4, 4 * at).view("float32") + (a @ b.T)[GROUP + at // 2 * 8, MEMBER * 2 + at % 2]
+        )
+        sums.write(warp, total.astype("float32"), 4 * at)
+
+
 def _through_descriptor(group, descriptor, rows, dtype):
     descriptor = int(descriptor.flat[0])
     start, stride = (descriptor & 0x3FFF) * 16, (descriptor >> 32 & 0x3FFF) * 16
@@ -126,6 +151,7 @@ _INSTRUCTIONS = {
     "cp_async_wait_group": _wait,
     "ldmatrix": _load_matrices,
     "mma(_int)?": _mma,
+    "fp8_mma_.*_f8f6f4": _mma_f8f6f4,
     "wgmma_(?!fence|commit|wait).*": _wgmma,
     "wgmma_(fence|commit|wait).*|fp8_pin_sum": lambda *_: None,
     "fence.*": lambda group, *_: group.state.update(fenced=True),

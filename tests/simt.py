@@ -16,6 +16,8 @@ from tvm import tirx
 
 from tvm_fp8 import _ir
 from tvm_fp8.code_objects import with_distinct_names
+from tvm_fp8.formats import SUB_BYTE
+from tvm_fp8.legalize import pack
 
 POISON = 0xFF  # NaN in each float format but FNUZ, where it is the lowest number
 WORKSPACE = 1 << 20  # bytes, for each pointer that is no argument of the function
@@ -90,7 +92,7 @@ def run(mod, target, arguments, stand_ins):
     (func,) = mod.functions.values()
     named = {}
     for param, array in zip(func.params, arguments, strict=True):
-        named[f"{param.name}_ptr"] = _pointer(array.reshape(-1).view(np.uint8))
+        named[f"{param.name}_ptr"] = _pointer(bytes_of(array))
         for extent, size in zip(param.shape, array.shape, strict=True):
             if isinstance(extent, _ir.Var):
                 named[extent.name] = np.full((1, 1), size, _ir.dtype_of(extent))
@@ -115,6 +117,13 @@ def run(mod, target, arguments, stand_ins):
     for _, kernel in sorted(finished.functions.items(), key=lambda item: item[0].name_hint):
         with np.errstate(all="ignore"):
             _launch(kernel, argument, Compiler(stand_ins))
+
+
+def bytes_of(array):
+    """FP6 and FP4 are packed, as in a TVM tensor. Other types are not copied."""
+    if str(array.dtype) not in SUB_BYTE:
+        return array.reshape(-1).view(np.uint8)
+    return pack(array)._create_view([array.size * _ir.bits(array.dtype) // 8], "uint8").numpy()
 
 
 def _pointer(memory):

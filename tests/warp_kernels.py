@@ -9,6 +9,7 @@ import pytest
 import simt
 import tvm
 from gemm_oracle import poison
+from tile_cases import tensor
 from tvm import s_tir, te
 
 import tvm_fp8
@@ -108,7 +109,7 @@ def on_gpu(mod, arch, inputs, shape, dtype):
     size = int(np.prod(shape))
     before = poison(size + GUARD_ROWS * shape[-1], dtype)
     room = tvm.runtime.tensor(before, tvm.cuda())
-    main(*[tvm.runtime.tensor(np.ascontiguousarray(x), tvm.cuda()) for x in inputs], room._create_view(shape))
+    main(*[tensor(x, tvm.cuda()) for x in inputs], room._create_view(shape))
     after = room.numpy()
     assert after[size:].tobytes() == before[size:].tobytes(), "the kernel wrote past its output"
     return after[:size].reshape(shape)

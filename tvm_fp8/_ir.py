@@ -138,3 +138,8 @@ def bits(dtype: Any) -> int:
 def itemsize(dtype: Any) -> int:
     """In bytes."""
     return bits(dtype) // 8
+
+
+def unpacked_size(dtype: Any) -> int:
+    """In bytes, where FP6 and FP4 take one each: in shared memory and in registers."""
+    return max(itemsize(dtype), 1)

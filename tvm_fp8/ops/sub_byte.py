@@ -18,7 +18,7 @@ def legal(plan: Plan, operand: Array) -> Array:
     if not (operand.bytewise or operand.packed):
         raise Error(f"`{operand.name}` is {operand.dtype} and has gaps or is misaligned: make it contiguous")
     whole_rows = operand.shape[-1] > 0 and operand.shape[-1] % TMA_SUB_BYTE_ROW == 0
-    if whole_rows and architecture(plan.target).has(Feature.TCGEN05):
+    if whole_rows and architecture(plan.target).features & (Feature.TCGEN05 | Feature.MMA_F8F6F4):
         return operand
     wide = plan.empty(operand.shape, E4M3.dtype, operand.name)
     if operand.size and operand.bytewise:

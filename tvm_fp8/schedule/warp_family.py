@@ -7,7 +7,7 @@ from math import prod
 from tvm import s_tir
 from tvm.target import Target
 
-from .._ir import ceil_div, dtype_of, itemsize
+from .._ir import ceil_div, dtype_of, unpacked_size
 from ..codegen.warp import vendor
 from ..errors import Error
 from ..targets import architecture, multiprocessors
@@ -110,7 +110,9 @@ def _stages(target: Target) -> tuple[int, ...]:
 
 
 def _stage_bytes(config: WarpConfig, row: MatrixInstruction) -> int:
-    return (config.rows * itemsize(row.a.dtype) + config.columns * itemsize(row.b.dtype)) * config.depth
+    return (
+        config.rows * unpacked_size(row.a.dtype) + config.columns * unpacked_size(row.b.dtype)
+    ) * config.depth
 
 
 def _sums(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: Target) -> int:
@@ -177,18 +179,18 @@ def _block_cost(
     stage, warps = _stage_bytes(config, row), resident * config.warps
     # Each warp loads, and perhaps widens, all that it multiplies.
     reads = (
-        (row.a, config.rows * config.depth * config.warps_across * itemsize(row.a.dtype)),
-        (row.b, config.columns * config.depth * config.warps_down * itemsize(row.b.dtype)),
+        (row.a, config.rows * config.depth * config.warps_across * unpacked_size(row.a.dtype)),
+        (row.b, config.columns * config.depth * config.warps_down * unpacked_size(row.b.dtype)),
     )
     per_word = sum(size * _STEPS_A_WORD[x.widened_to] for x, size in reads) + stage * _STEPS_TO_COPY_A_WORD
     steps = per_word / (lanes * _REGISTER) + _products(config, row) * config.warps
-    products = config.rows * config.columns * config.depth * itemsize(row.a.register_dtype)
+    products = config.rows * config.columns * config.depth * unpacked_size(row.a.register_dtype)
     limits = (
         products / _PRODUCTS_A_CYCLE / min(warps / _SCHEDULERS, 1),
         steps / min(warps * _STEPS_A_CYCLE, _SCHEDULERS),
         (stage + sum(size for _, size in reads)) / _SHARED_BYTES_A_CYCLE,
         stage / _L2_BYTES_A_CYCLE,
-        fresh * config.columns * itemsize(row.b.dtype) * config.depth / _DRAM_BYTES_A_CYCLE,
+        fresh * config.columns * unpacked_size(row.b.dtype) * config.depth / _DRAM_BYTES_A_CYCLE,
         _LATENCY / (resident * (config.stages - 1)),
     )
     each = max(limits) + _IMPERFECT_OVERLAP * sum(limits) + _STAGE_OVERHEAD / resident

@@ -16,6 +16,7 @@ _MOST_SHAPES = 3  # more are given as a range
 EVIDENCE = {
     Feature.MMA_SYNC: ELSEWHERE,
     Feature.MMA_FP8: ELSEWHERE,
+    Feature.MMA_F8F6F4: SIMULATED,
     Feature.TCGEN05: SIMULATED,
     Feature.WMMA_FP8: SIMULATED,
     Feature.MFMA_FNUZ: SIMULATED,
@@ -41,7 +42,7 @@ sums at int32's ends; it is never picked unasked. `widen` keeps FP8 in memory an
 registers for the 16-bit instruction: this serves cards with no FP8 tensor cores, and 16-bit activations
 with FP8 weights. FP8 `mma` is native on sm_89 and sm_120. On sm_90 and sm_100 the assembler turns it into
 16-bit instructions, so the H100 shows that its layouts are right, but not how Ada rounds its sums.
-`pair`, `ws` and `mx` are the forms of `tcgen05`, which [Blackwell](blackwell.md) describes.
+`pair`, `ws` and `mx` are forms of `tcgen05`, and `f8f6f4` is a kind of `mma`: see [Blackwell](blackwell.md).
 """
 
 

@@ -4,7 +4,7 @@ from itertools import product
 
 from ..formats import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
 from ..targets import Feature
-from . import wgmma
+from . import tcgen05, wgmma
 from .instruction import MatrixInstruction, Operand, Shape
 from .layout import COLUMN, ROW, Digit, FragmentLayout
 
@@ -12,7 +12,7 @@ OCP = (E4M3.dtype, E5M2.dtype)
 FNUZ = (E4M3_FNUZ.dtype, E5M2_FNUZ.dtype)
 INT8 = ("int8", "uint8")
 HALVES = ("float16", "bfloat16")
-SATURATING, WIDENING = "satfinite", "widen"
+SATURATING, WIDENING, F8F6F4 = "satfinite", "widen", "f8f6f4"
 
 # NVIDIA. Four neighbouring lanes share a row, and each holds four bytes of every sixteen.
 _QUADS = (Digit(4, COLUMN, 4), Digit(8, ROW, 1))
@@ -51,6 +51,9 @@ def _widening_mma(a: str, b: str, wide: str) -> MatrixInstruction:
 
 
 MMA_FP8 = [_mma(k, a, b, "float32", Feature.MMA_FP8) for k, a, b in product((32, 16), OCP, OCP)]
+MMA_F8F6F4 = [
+    _mma(32, a, b, "float32", Feature.MMA_F8F6F4, F8F6F4) for a, b in product(tcgen05.DTYPES, repeat=2)
+]
 MMA_INT8 = [
     _mma(k, a, b, "int32", Feature.MMA_SYNC, modifier)
     for k, modifier, a, b in product((32, 16), ("", SATURATING), INT8, INT8)
@@ -85,7 +88,7 @@ CDNA_MFMA = [
 ]
 
 # Where several rows can do a job, the earliest is the best.
-WARP_ROWS = MMA_FP8 + MMA_INT8 + MMA_WIDENING + RDNA4_WMMA + CDNA_MFMA
+WARP_ROWS = MMA_FP8 + MMA_F8F6F4 + MMA_INT8 + MMA_WIDENING + RDNA4_WMMA + CDNA_MFMA
 
 # What FP8's wgmma is measured against. It has only the drained form.
 BF16_WGMMA = MatrixInstruction(

@@ -3,7 +3,7 @@
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..._ir import Buffer, Expr, Stmt, bits, cast, seq
+from ..._ir import Buffer, Expr, Stmt, bits, cast, seq, unpacked_size
 from ...formats import E2M1
 from ...tensor_intrin.ops import ENCODE_FP6_MAP
 
@@ -32,7 +32,7 @@ class TensorMaps:
             width, rank = bits(buffer.dtype), len(buffer.shape)
             # A map cannot be empty. Where K is 0, nothing is fetched through it.
             shape = [tirx.max(cast("int64", extent), cast("int64", 1)) for extent in list(buffer.shape)[::-1]]
-            size = max(width // 8, 1)  # in shared memory
+            size = unpacked_size(buffer.dtype)
             strides, stride = [], cast("int64", size)
             for extent in list(buffer.shape)[:0:-1]:
                 stride *= cast("int64", extent)

@@ -18,6 +18,7 @@ from ..._ir import (
     statements,
     static,
     substitute,
+    unpacked_size,
     uses,
 )
 from ...errors import Error
@@ -250,7 +251,7 @@ class _Verifier:
         where, nest = copy
         fits = (
             len(nest.loops) >= 2
-            and nest.extents[-1] * max(itemsize(buffer.dtype), 1) == SWIZZLE_BYTES
+            and nest.extents[-1] * unpacked_size(buffer.dtype) == SWIZZLE_BYTES
             and nest.extents[-2] % SWIZZLE_ROWS == 0
         )
         require(

@@ -95,7 +95,7 @@ class _Distributor:
             )
         # Sums are addressed one by one; operands only as words.
         packed = operand.layout != row.d.layout
-        count = operand.layout.values * _ir.itemsize(operand.register_dtype) // WORD if packed else None
+        count = operand.layout.values * _ir.unpacked_size(operand.register_dtype) // WORD if packed else None
         tiles = *shape[:-2], _ir.ceil_div(shape[-2], m), _ir.ceil_div(shape[-1], n)
         dtype = "uint32" if packed or operand.dtype == "int32" else operand.dtype  # as `T.ptx` wants them
         registers = new_buffer((*tiles, count or operand.layout.values), dtype, buffer.name, "local")
@@ -257,7 +257,7 @@ def _runs(operand: Operand) -> dict[tuple[int, int], list[int]]:
     """For each stretch of a row that lane 0 holds: where it starts, and its registers in the order of k."""
     assert operand.layout
     value_at = {operand.layout.coordinate(0, value): value for value in range(operand.layout.values)}
-    per_word = WORD // _ir.itemsize(operand.register_dtype)
+    per_word = WORD // _ir.unpacked_size(operand.register_dtype)
     runs: dict[tuple[int, int], list[int]] = {}
     for (row, column), value in sorted(value_at.items()):
         if (row, column - 1) not in value_at:

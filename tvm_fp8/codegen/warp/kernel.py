@@ -222,7 +222,7 @@ def is_shared(buffer: Buffer) -> bool:
 
 def width(buffer: Buffer) -> int:
     """The bytes of an element."""
-    return _ir.itemsize(buffer.dtype)
+    return _ir.unpacked_size(buffer.dtype)
 
 
 def new_buffer(shape: Any, dtype: str, name: str, scope: str) -> Buffer:

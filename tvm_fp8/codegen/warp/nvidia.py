@@ -8,10 +8,11 @@ from tvm.script import tirx as T
 
 from ... import _ir
 from ..._ir import Expr, Stmt
-from ...formats import FORMATS
+from ...formats import FORMATS, SUB_BYTE
 from ...targets import Architecture
 from ...tensor_intrin.instruction import MatrixInstruction, Operand, short_name
-from ...tensor_intrin.warp import SATURATING
+from ...tensor_intrin.warp import F8F6F4, SATURATING
+from . import containers
 from .kernel import Place, Run, load_runs, new_buffer
 from .swizzle import panel_bytes
 from .verify import CORE_ROWS
@@ -61,6 +62,8 @@ class Nvidia:
     most_threads: ClassVar[int] = 1024
 
     def load(self, operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
+        if operand.dtype in SUB_BYTE:
+            return containers.load(operand, tile, runs, lane)
         if _ir.itemsize(operand.dtype) > 1:  # its order of k suits the FP8 beside it, and not ldmatrix
             return load_runs(operand, tile, runs, lane)
         if not operand.widened_to:
@@ -75,6 +78,8 @@ class Nvidia:
         return _ir.seq(tirx.AllocBuffer(words), _load_matrices(tile, narrow, lane), *wide)
 
     def multiply(self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place]) -> Stmt:
+        if row.modifier == F8F6F4:
+            return containers.multiply(row, d, a, b)
         sums = [place.load() for place in d]
         shape = "m{}n{}k{}".format(*row.shape)
         types = ".".join(short_name(operand.register_dtype) for operand in (row.d, row.a, row.b))

@@ -7,6 +7,7 @@ from tvm import tirx
 
 from ... import _ir
 from ..._ir import Buffer, Expr, Stmt
+from ...formats import SUB_BYTE
 from ...tensor_intrin.ops import MMA_SYNC
 from ...tensor_intrin.synchronous import BLOCK_COPY, RING
 from . import nvidia
@@ -151,6 +152,10 @@ def _copy_pieces(
 ) -> Copy:
     lanes, words = size // width(sink.buffer), size // WORD
     deal = _Deal(kernel, nest.outer, nest.inner, lanes, iteration)
+    if str(sink.buffer.dtype) in SUB_BYTE:  # it is unpacked on the way, which takes the threads
+        zeros = tirx.Broadcast(tirx.const(0, str(sink.buffer.dtype)), lanes)
+        piece = source.load(lanes) if valid is None else tirx.if_then_else(valid, source.load(lanes), zeros)
+        return Copy(deal.each(sink.store(piece, lanes)))
     if kernel.vendor.copies_asynchronously:
         return Copy(deal.each(nvidia.copy_async(sink, source, size, valid)))
     held = new_buffer((deal.turns, words), "uint32", f"{sink.buffer.name}_held", "local")
