@@ -24,8 +24,6 @@ def _kernel_cache(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("exhaustive") and "exhaustive" not in item.config.option.markexpr:
         pytest.skip("runs only with -m exhaustive")
-    if item.get_closest_marker("simulator") and item.config.option.markexpr != "simulator":
-        pytest.skip("runs only through tests/simulator/run")
     for mark in item.iter_markers("gpu"):
         if cuda_runtime.device(0) is None:
             pytest.skip("needs an NVIDIA GPU")

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 # A call that finds its kernel on disk needs only `buckets`, so the rest is imported on first use.
-_NAMES = {"TileConfig": ".tiles", "schedule_matmul": ".by_config"}
+_NAMES = {"Tcgen05Config": ".blackwell", "TileConfig": ".tiles", "schedule_matmul": ".by_config"}
 __all__: list[str] = []
 __all__ += _NAMES
 
