@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,8 @@ def _param(path):
 def test_it_runs(tutorial, tmp_path):
     if "\nimport torch" in tutorial.read_text():
         pytest.importorskip("torch")
+    if "\nfrom transformers" in tutorial.read_text() and find_spec("transformers") is None:
+        pytest.skip("needs transformers")
     path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     command, environment = [sys.executable, str(tutorial)], {**os.environ, "PYTHONPATH": path}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)

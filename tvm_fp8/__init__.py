@@ -12,6 +12,7 @@ _FUNCTIONS = {
     "compile": ".compiler",
     "assembly": ".compiler",
     "save_code_object": ".code_objects",
+    "export": ".integrations.export",
     "gemm": ".ops.gemm",
     "grouped_gemm": ".ops.gemm",
     "swiglu_gemm": ".ops.swiglu",
@@ -21,14 +22,15 @@ _FUNCTIONS = {
     "tune": ".ops.tuning",
     "explain": ".ops.tuning",
 }
-_MODULES = ("codegen", "legalize", "schedule", "tensor_intrin", "tuning")
+_MODULES = ("codegen", "graph", "legalize", "relax", "schedule", "tensor_intrin", "tuning")
+_NEED_EXTRAS = ("torch",)  # not in `__all__`, so that `from tvm_fp8 import *` works without them
 
 __all__ = ["Error"]
 __all__ += [*_FUNCTIONS, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
+    if name in _MODULES or name in _NEED_EXTRAS:
         return import_module(f".{name}", __name__)
     if name in _FUNCTIONS:
         globals()[name] = getattr(import_module(_FUNCTIONS[name], __name__), name)

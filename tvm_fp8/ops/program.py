@@ -16,7 +16,7 @@ from tvm.target import Target
 
 from ..errors import Error
 from . import cache, libraries
-from .arrays import CPU, Array
+from .arrays import CPU, Array, Device
 from .libraries import BY_TYPE, Library, as_numpy
 from .plan import Number, Plan, Step, target_of
 
@@ -30,6 +30,10 @@ Result = Array | tuple[Array, ...]
 Loader = Callable[[cache.Kernel, Target], Callable[..., Any]]
 
 _rehearsing: ContextVar[Loader | None] = ContextVar("rehearsing", default=None)
+
+# While a CUDA graph is captured: the context of a call on a device, which gives what the graph keeps.
+Recorder = Callable[[Device], contextlib.AbstractContextManager[list[Any]]]
+recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
 @contextlib.contextmanager
@@ -48,6 +52,10 @@ def rehearsal() -> Iterator[list[tuple[cache.Kernel, Target]]]:
         _rehearsing.reset(token)
 
 
+def is_rehearsing() -> bool:
+    return _rehearsing.get() is not None
+
+
 class Operation:
     """Decorates `planner(plan, *arrays, *options)`, which returns an `Array` or a tuple of them.
 
@@ -63,6 +71,8 @@ class Operation:
         if (note := _rehearsing.get()) is not None:
             forms, addresses, _owners = zip(*self._read(arrays), strict=True)
             return self._program(forms, options, note).run(arrays, [*addresses])
+        if (record := recorder.get()) is not None:
+            return self._record(arrays, options, record)
         # A program has one set of kernel arguments, so each thread has its own.
         call = (self, threading.get_ident(), options)
         # The shortcut: guess the form from the main shapes, and have the library confirm it in one step.
@@ -112,6 +122,21 @@ class Operation:
         arrays = [plan.number(x, name) if isinstance(x, Number) else x for x, name in named]
         return plan, self.planner(plan, *arrays, *options)
 
+    def _record(self, arrays: Sequence[Any], options: tuple[Hashable, ...], record: Recorder) -> Any:
+        forms, addresses, _owners = zip(*self._read(arrays), strict=True)
+        if any(isinstance(form[0], libraries.DLPack) for form in forms):
+            raise Error("a CUDA graph takes only torch and TVM tensors: convert others with `from_dlpack`")
+        arguments = self._describe(forms)
+        plan, result = self.plan(arguments, options)
+        with record(plan.device) as kept, _first_launch:
+            given = [x for x in arguments if isinstance(x, Array)]
+            program = Program(plan, given, result, forms[0][0], cache.load)
+            program.kept = kept
+            try:
+                return program.run(arrays, [*addresses])
+            finally:
+                program.kept = None  # a program is cyclic garbage, and would hold them until it is collected
+
     def _read(self, arrays: Sequence[Any]) -> list[libraries.Reading]:
         try:
             return [BY_TYPE[type(x)].read(x) for x in arrays]
@@ -155,6 +180,7 @@ class Program:
             if other.slot != out.slot and out.size and other.size
         ]
         self.names = {array.slot: array.name for array in arguments}
+        self.kept: list[Any] | None = None  # a graph's, which must hold the temporaries too
         self.addresses: list[Any] = []  # of the call in progress
         self.fields: list[tuple[_DLTensor, int]] = []  # each with the slot whose address it takes
         self.steps = [self._step(step, plan.target, load) for step in plan.steps + plan.last_steps]
@@ -177,6 +203,8 @@ class Program:
             value, address = allocate()
             values.append(value)
             addresses.append(address)
+        if self.kept is not None:
+            self.kept += values
         for tensor, slot in self.fields:
             tensor.data = addresses[slot]
         if self.stream is None:

@@ -14,7 +14,7 @@ from . import prepare, report
 from .contest import Case, measure
 
 # All but "basic" need a GPU and torch.
-SUITES = ("gemm", "grouped", "swiglu", "quantize", "convert", "warp", "basic")
+SUITES = ("gemm", "grouped", "swiglu", "quantize", "convert", "warp", "mlp", "graph", "basic")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

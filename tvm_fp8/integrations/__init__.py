@@ -1,0 +1,1 @@
+"""Whole models. Users reach these as `tvm_fp8.torch`, `.relax`, `.graph` and `.export`."""

@@ -1,0 +1,1 @@
+"""CUDA graphs: streams and their capture, graphs, and the cached wrapper."""

@@ -1,0 +1,1 @@
+"""Relax passes, and the pipeline that `compile` uses for a Relax module."""

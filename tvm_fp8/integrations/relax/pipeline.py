@@ -1,0 +1,76 @@
+"""Builds a Relax module: TVM's own pipeline for the target, with our pass before it and our rule in it."""
+
+from typing import Any
+
+import tvm
+from tvm import relax, s_tir, tirx
+from tvm.relax import vm_build
+from tvm.relax.backend import cpu_generic, cuda, rocm
+from tvm.s_tir import dlight
+from tvm.target import Target
+
+from ... import compiler
+from ..._blocks import plain_stages
+from ...codegen import build
+from ...legalize.values import formats_in
+from ...schedule.matmul import recognize
+from ...schedule.normalize import normalize
+from ...schedule.refusal import refuse_slow_matmuls
+from .fusion import FuseMatmuls
+
+_STOCK = {"llvm": cpu_generic.pipeline, "cuda": cuda.pipeline, "rocm": rocm.pipeline}
+
+
+class DlightRule(dlight.ScheduleRule):
+    """Schedules matmuls of 8-bit operands, and elementwise work on narrow floats. List it first."""
+
+    def apply(self, func: tirx.PrimFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
+        matmul = recognize(normalize(func))
+        if not (matmul and min(tvm.DataType(x.dtype).bits for x in (matmul.a, matmul.b)) <= 8):
+            if not formats_in(func):
+                return None
+            if target.kind.name != "llvm":
+                refuse_slow_matmuls(func)
+                if any(stage.reduction_axes for stage in plain_stages(func)):
+                    return None  # dlight spreads a reduction over threads, and we do not
+        (scheduled,) = compiler.scheduled(func, target).functions.values()
+        symbol = func.attrs.get("global_symbol")
+        scheduled = scheduled if symbol else scheduled.without_attr("global_symbol")
+        return s_tir.Schedule(tvm.IRModule({"main": scheduled}), enable_check=False)
+
+
+def lowered(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """Ready for the VM's code generator."""
+    t, stock = relax.transform, _STOCK[target.kind.name]
+    passes = [
+        t.DecomposeOpsForInference(),
+        FuseMatmuls(target),
+        *stock.library_dispatch_passes(target),
+        *(t.LegalizeOps(), t.AnnotateTIROpPattern(), t.FuseOps(), t.FuseTIR()),
+        dlight.ApplyDefaultSchedule(DlightRule()),
+        *stock.legalize_passes(target)[-1:] * (target.kind.name != "llvm"),  # dlight's own rules
+        *stock.dataflow_lower_passes(target),
+        *stock.finalize_passes(target),
+    ]
+    with target:
+        return tvm.transform.Sequential(passes)(mod)
+
+
+def compile(mod: tvm.IRModule, target: Target) -> relax.VMExecutable:
+    mod = lowered(mod, target)
+    program, kernels = _split(mod)
+    library = build.build(kernels, target).module if kernels else None
+    attributes = dict(mod.attrs or {})
+    external, constants = attributes.get("external_mods", []), attributes.get("const_name_to_constant", {})
+    return relax.VMExecutable(relax._ffi_api.VMLink(program, target, library, external, dict(constants)))
+
+
+def assembly(mod: tvm.IRModule, target: Target) -> str:
+    _, kernels = _split(lowered(mod, target))
+    return build.assembly(kernels, target) if kernels else ""
+
+
+def _split(mod: tvm.IRModule) -> tuple[Any, tvm.IRModule | None]:
+    """The VM's program, and its kernels. `relax.build` would not have the device compiler check them."""
+    program = relax.ExecBuilder()
+    return program, vm_build._filter_tir(vm_build._vmcodegen(program, mod))

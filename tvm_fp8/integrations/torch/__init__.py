@@ -1,0 +1,1 @@
+"""Custom ops, layers, and the conversion of models."""
