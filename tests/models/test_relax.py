@@ -152,6 +152,18 @@ def test_a_tail_stops_at_a_value_that_is_needed_elsewhere(target):
     np.testing.assert_array_equal(result, np.clip(y, -9, 9) - y.max(-1, keepdims=True))
 
 
+def test_a_tail_goes_on_through_a_reshape():
+    def body(a, w, bias):  # as the torch frontend writes a linear layer
+        y = R.linear(R.reshape(a, (6, K)), w, bias, "float32")
+        return R.nn.relu(R.reshape(y, (2, 3, N))) - bias
+
+    mod = module(body, a=((2, 3, K), E4M3), w=((N, K), E4M3), bias=((N,), "float32"))
+    assert launches(mod) == ["reshape", "fp8_gemm"]
+    a, w, bias = integers(2, 3, K), integers(N, K), integers(N, dtype="float32")
+    expected = np.maximum(a.astype("float64") @ w.astype("float64").T + bias, 0) - bias
+    np.testing.assert_array_equal(runner(tvm_fp8.compile(mod, "llvm"), "llvm")(a, w, bias), expected)
+
+
 @on_each_target
 def test_a_batched_matmul_falls_to_the_rule(target):
     mod = module(lambda a, b: R.matmul(a, b, out_dtype="float32"), a=((2, 32, K), E4M3), b=((2, K, N), E4M3))

@@ -67,9 +67,10 @@ def rewrite_blocks(
 
 
 def in_dataflow(mod: tvm.IRModule) -> tvm.IRModule:
-    """A copy whose pure bindings all lie in dataflow blocks, with no aliases."""
+    """A copy whose pure bindings all lie in dataflow blocks, with no aliases and nothing dead."""
     t = relax.transform
-    return t.CanonicalizeBindings()(t.ConvertToDataflow(min_size=1)(t.Normalize()(mod.clone())))
+    mod = t.ConvertToDataflow(min_size=1)(t.Normalize()(mod.clone()))
+    return t.DeadCodeElimination()(t.CanonicalizeBindings()(mod))
 
 
 def functions(mod: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, relax.Function]]:

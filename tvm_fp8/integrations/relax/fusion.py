@@ -115,26 +115,11 @@ class _Fuser:
                 n, k, dtype_of(a.data), dtype_of(weight), m=static(rows), accumulate=self.accumulate
             )
             operands, scales = [self._view(a.data, [rows, k]), weight], [*a.scales, *b.scales]
-        passed = [x for x in inputs if not (isinstance(x.expr, Constant) and x.expr.ty.ndim == 0)]
-
-        def tail(builder: relax.BlockBuilder, value: Expr, parameters: Sequence[Var]) -> Expr:
-            for scale in parameters[: len(scales)]:
-                value = builder.emit(
-                    value * (scale if dtype_of(scale) == "float32" else scale.astype("float32"))
-                )
-            known = dict(zip((x.expr for x in passed), parameters[len(scales) :], strict=True))
-            known[root] = (
-                value if dtype_of(value) == dtype_of(root) else builder.emit(value.astype(dtype_of(root)))
-            )
-            for member in members[1:]:
-                call = self.flow.values[member]
-                known[member] = builder.emit(
-                    relax.Call(call.op, [known.get(x, x) for x in call.args], call.attrs)
-                )
-            return known[members[-1]]
-
+        distinct = {x.expr: x for x in inputs}.values()
+        passed = [x for x in distinct if not (isinstance(x.expr, Constant) and x.expr.ty.ndim == 0)]
         func = gemm_func(replace(spec, out_dtype="float32" if scales else dtype_of(root)))
         if scales or members[1:]:
+            tail = partial(self._tail, members, [x.expr for x in passed])
             func = kernels.with_tail(
                 func, [(x.down, x.across, dtype_of(x.expr)) for x in scales + passed], tail
             )
@@ -143,6 +128,31 @@ class _Fuser:
                 self._view(x.expr, [rows, columns if x.across else 1] if x.down else [columns] * x.across)
             )
         return self._gemm(func, rows, operands, [relax.TensorType([rows, columns], dtype_of(members[-1]))])
+
+    def _tail(
+        self,
+        members: list[Var],
+        inputs: list[Expr],
+        builder: relax.BlockBuilder,
+        value: Expr,
+        given: Sequence[Var],
+    ) -> Expr:
+        """Emits the members' work on a matrix. `given` stands for the operands' scales, then for `inputs`."""
+
+        def as_dtype(dtype: str, x: Expr) -> Expr:
+            return x if dtype_of(x) == dtype else builder.emit(x.astype(dtype))
+
+        scales = len(given) - len(inputs)
+        for scale in given[:scales]:
+            value = builder.emit(value * as_dtype("float32", scale))
+        known = dict(zip(inputs, given[scales:], strict=True))
+        known[members[0]] = as_dtype(dtype_of(members[0]), value)
+        for member in members[1:]:
+            call = self.flow.values[member]
+            args = [known.get(x, x) for x in call.args]
+            reshapes = self.flow.call(member, "reshape")
+            known[member] = args[0] if reshapes else builder.emit(relax.Call(call.op, args, call.attrs))
+        return known[members[-1]]
 
     def _linear(self, x: Expr, weight: Expr, scale: Expr) -> tuple[GemmSpec, list[Expr]]:
         """The GEMM of a linear layer, and its operands."""

@@ -105,22 +105,28 @@ def _varies(extents: list[Expr] | None, shape: list[Expr]) -> tuple[bool, bool] 
 
 
 def tail(flow: Dataflow, root: Var, taken: set[Var]) -> tuple[list[Var], list[Broadcast]]:
-    """The longest run of elementwise work from `root` that ends in one value, and its other inputs."""
-    shape: Any = shape_of(root)
+    """The longest run of elementwise work from `root` that ends in one value, and its other inputs.
+
+    A reshape that keeps the last axis does not end it: the kernel sees the other axes as one anyway.
+    """
     members, inputs = [root], list[Broadcast]()
     best = [root], list[Broadcast]()
     for var in flow.values:
-        call = flow.call(var, *_ELEMENTWISE)
-        if call is None or var in taken or not any(arg in set(members) for arg in call.args):
+        call, known = flow.call(var, "reshape", *_ELEMENTWISE), set(members)
+        if call is None or var in taken or known.isdisjoint(call.args):
             continue
-        others = [x for x in call.args if dtype_of(x) and x not in set(members)]
-        sides = [_varies(shape_of(x), shape) for x in others]
-        bounds = [x for x in call.args if not dtype_of(x)]  # of `clip`
-        if None in sides or not same_shape(shape_of(var), shape) or not all(map(_is_number, bounds)):
+        if not (shape := shape_of(var)) or not same_shape(shape[-1:], root.ty.shape.values[-1:]):
             break
+        if not flow.call(var, "reshape"):
+            others = [x for x in call.args if dtype_of(x) and x not in known]
+            sides = [_varies(shape_of(x), shape) for x in others]
+            broadcasts = not all(same_shape(shape_of(x), shape) for x in known.intersection(call.args))
+            bounds = [x for x in call.args if not dtype_of(x)]  # of `clip`
+            if None in sides or broadcasts or not all(map(_is_number, bounds)):
+                break
+            inputs += [Broadcast(x, *side) for x, side in zip(others, sides, strict=True) if side]
         members.append(var)
-        inputs += [Broadcast(x, *side) for x, side in zip(others, sides, strict=True) if side]
-        if all(set(flow.users[member]) <= set(members) for member in members[:-1]):
+        if all(set(flow.users[member]) <= {var, *known} for member in known):
             best = [*members], [*inputs]
     return best
 

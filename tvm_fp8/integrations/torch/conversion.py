@@ -83,7 +83,11 @@ def _as_gated_mlp(module: nn.Module) -> GatedMLP | None:
     gate, up, down = (layers[name] for name in roles)
     alike = len({(x.weight.shape, x.weight.dtype, x.weight.device, x.block) for x in (gate, up)}) == 1
     plain = gate.bias is None and up.bias is None and gate.accumulate == up.accumulate == down.accumulate
-    return GatedMLP(*roles, layers) if alike and plain and gate.out_features % BLOCK == 0 else None
+    if not (alike and plain and gate.out_features % BLOCK == 0):
+        return None
+    mlp = GatedMLP(*roles, layers)
+    vars(mlp).update({name: x for name, x in vars(module).items() if name[0] != "_" and not callable(x)})
+    return mlp
 
 
 class _Tracer(fx.Tracer):
