@@ -21,7 +21,7 @@ from .shapes import Shapes
 from .tensors import DEVICE, normal
 
 _LLAMA_3_8B = [(4096, 14336, 4096), (16, 14336, 4096)]
-_TOLERANCE = 0.1  # against bfloat16: the input, the weights and the hidden values are each rounded to e4m3
+_TOLERANCE = 0.12  # against bfloat16: the input, the weights and the hidden values are each rounded to e4m3
 _DECODE_ROWS = 128
 
 

@@ -86,7 +86,9 @@ def _as_gated_mlp(module: nn.Module) -> GatedMLP | None:
     if not (alike and plain and gate.out_features % BLOCK == 0):
         return None
     mlp = GatedMLP(*roles, layers)
-    vars(mlp).update({name: x for name, x in vars(module).items() if name[0] != "_" and not callable(x)})
+    for name, value in vars(module).items():
+        if not name.startswith("_") and not callable(value):
+            setattr(mlp, name, value)
     return mlp
 
 
