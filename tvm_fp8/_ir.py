@@ -15,7 +15,7 @@ Call = tvm.ir.Call
 Load = tvm.ir.TensorLoad
 
 
-def find(root: Any, cls: Any, where: Callable[[Any], Any] | None = None) -> list[Any]:
+def find(root: Any, cls: Any, where: Callable[..., Any] | None = None) -> list[Any]:
     """The nodes of a class under `root`, children first."""
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (cls, found.append))

@@ -46,7 +46,8 @@ def compare(replays: Mapping[str, Replay], rounds: int = ROUNDS) -> dict[str, fl
     runs: dict[str, list[Callable[[], float]]] = {name: [] for name in names}
     for turn in range(_WARM_UP_ROUNDS + rounds):
         first = turn % len(names)
-        for name in names[first:] + names[:first]:
+        # A run inherits the clocks that its predecessor's power left, so the direction alternates too.
+        for name in (names[first:] + names[:first])[:: -1 if turn % 2 else 1]:
             runs[name].append(replays[name]())
     return {name: statistics.median([wait() for wait in runs[name]][_WARM_UP_ROUNDS:]) for name in names}
 

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import tvm
 from gemm_oracle import E4M3, integers, product
-from tile_cases import HOPPER, run
+from tile_cases import BLOCKS, FAST, HOPPER, ROWS, run, spec
 from tvm import te
 
 import tvm_fp8
 from tvm_fp8.codegen.build import build
 from tvm_fp8.compiler import scheduled
+from tvm_fp8.ops.definitions import gemm_func
 from tvm_fp8.targets import Feature
 
 M, N, K = 1100, 1304, 208
@@ -100,3 +101,11 @@ def test_matches_float64_on_the_gpu(name):
         got = run(kernel, (a, b, *more), expected.shape, str(func.params[-1].dtype), tvm.cuda())
         tolerance = 1e-3 if tail is gelu_and_residual else 0
         np.testing.assert_allclose(got.astype("float64"), expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("scales", [ROWS | FAST, BLOCKS], ids=["rows", "blocks"])
+@pytest.mark.parametrize("hidden", [384, 2048])
+def test_swiglu_and_its_quantizer_are_one_kernel_that_reads_the_weights_in_place(hidden, scales):
+    func = gemm_func(spec(n=2 * hidden, k=256, out_dtype=E4M3, swiglu=True, **scales))
+    binary = build(scheduled(func, HOPPER), HOPPER).binary
+    assert (binary.ptx.count(".entry"), binary.spilled_bytes) == (1, 0)

@@ -14,6 +14,8 @@ from tvm import s_tir
 
 import tvm_fp8
 from tvm_fp8 import compiler
+from tvm_fp8.cli.arguments import MODES, spec_for
+from tvm_fp8.cli.bench.shapes import GROUPS
 from tvm_fp8.codegen.build import build
 from tvm_fp8.ops.definitions import gemm_func
 from tvm_fp8.schedule import TileConfig, hopper
@@ -143,3 +145,11 @@ def test_precise_error_on_normal_data_and_the_same_bits_each_time(config):
     expected = a.astype("float64") @ b.astype("float64").T
     assert np.linalg.norm(first - expected) / np.linalg.norm(expected) <= 2e-4
     assert all(np.array_equal(first, again) for again in repeats)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("shape", [shape for group in GROUPS.values() for shape in group], ids=str)
+def test_the_benchmarks_kernels_have_no_spills(shape, mode):
+    binary = build(compiler.scheduled(gemm_func(spec_for(mode, *shape)), HOPPER), HOPPER).binary
+    assert (binary.ptx.count(".entry"), binary.spilled_bytes, binary.lost_performance) == (1, 0, [])

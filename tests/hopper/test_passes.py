@@ -104,7 +104,7 @@ def test_panels_with_no_slot_leave_during_the_next_k_loop():
 def test_each_role_keeps_only_its_own_steps():
     kernel = after("SpecialiseWarps", "blocks")
     assert steps(role(kernel, "setup")) == "barrier_init"
-    assert steps(role(kernel, "load")) == "wait expect load_tile"
+    assert steps(role(kernel, "load")) == "wait fence_proxy expect load_tile"
     assert steps(role(kernel, "fetch")) == "wait arrive"
     assert "load_tile" not in steps(role(kernel, "compute"))
 

@@ -112,7 +112,7 @@ def test_accumulators_touched_in_flight_are_refused():
         (warpgroup,) = [v for v in set(find(mma, tvm.ir.Var)) if v.name == "i_1"]
         return substitute(zero, {v: warpgroup for v in find(zero, tvm.ir.Var) if v.name == "i_1_init"})
 
-    with pytest.raises(tvm_fp8.Error, match="loop i_2_init.*while MMAs into it are in flight"):
+    with pytest.raises(tvm_fp8.Error, match=r"loop i_2_init.*while MMAs into it are in flight"):
         tvm_fp8.compile(with_after_the_mma(zero_again), HOPPER)
 
 
@@ -120,7 +120,7 @@ def test_mixed_variants_are_refused():
     def another(mma, _):
         return MMA_ASYNC("wgmma_m64n128k32_e5m2_e4m3", *mma.value.args[1:])
 
-    with pytest.raises(tvm_fp8.Error, match="loop k_1.*one instruction, not .*e4m3_e4m3 and .*e5m2_e4m3"):
+    with pytest.raises(tvm_fp8.Error, match=r"loop k_1.*one instruction, not .*e4m3_e4m3 and .*e5m2_e4m3"):
         tvm_fp8.compile(with_after_the_mma(another), HOPPER)
 
 

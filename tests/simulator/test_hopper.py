@@ -38,8 +38,5 @@ def test_exact(name):
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", CASES)
-def test_clean(name, check, request):
-    if (name, check) == ("blocks", "racecheck"):
-        reason = "no proxy fence stands between reading a stage's scales and the tensor copy of the next"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_clean(name, check):
     assert simulate(name, [check])[-1] == []

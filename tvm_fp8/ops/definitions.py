@@ -94,7 +94,7 @@ class _Definition:
         self.b = te.placeholder((*self.lead, self.n, self.k), spec.b_dtype, "b")
         self.scale_a = self._scale(spec.scale_a, self.a_lead, self.m, "scale_a")
         self.scale_b = self._scale(spec.scale_b, self.lead, self.n, "scale_b")
-        self.bias = spec.bias and te.placeholder((*self.lead, self.n), spec.bias, "bias")
+        self.bias = te.placeholder((*self.lead, self.n), spec.bias, "bias") if spec.bias else None
         grouped = spec.grouping in ("contiguous", "masked")
         self.rows = (
             te.placeholder((_long(spec.groups + self.contiguous),), "int32", "rows") if grouped else None

@@ -26,6 +26,7 @@ _PANEL_SLOT = wgmma.M * 128  # the least that a warpgroup's stores need
 _BARRIERS = 1024
 _FEW_ROWS = 256  # up to here, reading B is what takes the time
 _MOST_SWAPPED = 64
+_MOST_SUMS = 160  # a thread; with more, the epilogue spills
 
 
 def accepts(matmul: Matmul, target: Target) -> bool:
@@ -137,7 +138,8 @@ def _is_wasteful(matmul: Matmul, tile: TileConfig) -> bool:
         awkward = tile.waves * tile.n > _MOST_SWAPPED or matmul.rows > (32 if matmul.grouped else _FEW_ROWS)
     else:  # an odd width makes a narrow panel
         awkward = tile.n % 16 > 0 and 64 < tile.n < columns
-    return too_large or too_small or awkward
+    spills = tile.waves * tile.columns * matmul.parts // 2 > _MOST_SUMS
+    return too_large or too_small or awkward or spills
 
 
 def estimate(matmul: Matmul, config: TileConfig, target: Target) -> float:
@@ -146,7 +148,11 @@ def estimate(matmul: Matmul, config: TileConfig, target: Target) -> float:
 
 def heuristic(matmul: Matmul, target: Target) -> TileConfig:
     sms = multiprocessors(target)
-    return min(tilings(matmul, target), key=lambda config: hopper_cost.microseconds(matmul, config, sms))
+
+    def cost(config: TileConfig) -> tuple[int, float]:
+        return len(tiles.repacked(matmul, config, wgmma.M)), hopper_cost.microseconds(matmul, config, sms)
+
+    return min(tilings(matmul, target), key=cost)
 
 
 FAMILY = Family("wgmma", TileConfig, accepts, space, heuristic, apply, objection, estimate)

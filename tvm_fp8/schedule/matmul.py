@@ -30,6 +30,7 @@ class Operand:
     read_index: int  # in the multiplying block's reads
     # Whether its tiles can be fetched as they lie: K contiguous, and rows a multiple of 16 bytes.
     in_place: bool
+    in_place_unpadded: bool  # the same, given that no tile overhangs its last row
 
 
 @dataclass(frozen=True)
@@ -280,21 +281,21 @@ def _operand(
     analyzer = tvm.sym.Analyzer()
     for axis in product.block.iter_vars:
         analyzer.bind(axis.var, axis.dom)
-    in_place = False
+    fits = False
     if len(source.indices) >= 2:
         *outer, down, along = source.indices
         offsets = [analyzer.simplify(down - row), analyzer.simplify(along - k)]
         elements = row_unit(source.source.dtype)
-        in_place = (
+        fits = (
             not uses([*outer, *offsets], row, k)
             and uses(down, row)
-            and all(_ends_at_edge(product, axis, source) for axis in (row, k)[: 1 + pads_k])
+            and (not pads_k or _ends_at_edge(product, k, source))
             and not source.source.strides
             and analyzer.can_prove(source.source.shape[-1] % elements == 0)
             and analyzer.can_prove(offsets[1] % (elements if pads_k else min(elements, _MX_BLOCK)) == 0)
             and all(only_clips(guard, source.source, source.indices, analyzer) for guard in guards)
         )
-    return Operand(str(load.source.dtype), read_index, in_place)
+    return Operand(str(load.source.dtype), read_index, fits and _ends_at_edge(product, row, source), fits)
 
 
 def _ends_at_edge(product: Stage, axis: Any, source: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Recognises what can follow a matmul's tail in registers, beyond elementwise work: a gate, and a quantizer."""
+"""Recognises what else can follow a matmul's tail in registers: a gate, and a quantizer."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -18,7 +18,7 @@ from ..tensor_intrin.asynchronous import SHARED, intrin_name
 from ..tensor_intrin.instruction import MatrixInstruction
 from ..tensor_intrin.registry import get_intrin
 from . import stages
-from .matmul import PROMOTION, Matmul
+from .matmul import PROMOTION, Matmul, Operand
 from .sequel import QUANTIZER_BLOCK
 from .stages import Block
 
@@ -104,6 +104,18 @@ def _are_few(matmul: Matmul) -> bool:
     return static(matmul.k) is not None and ceil_div(matmul.depth, K_TILE) <= _MOST_SCALES_A_TILE
 
 
+def repacked(matmul: Matmul, config: TileConfig, instruction_rows: int) -> list[Operand]:
+    """The operands that need a copy in global memory first."""
+    down, along = (1, config.cluster) if config.across else (config.cluster, 1)
+    tile = down * config.rows(instruction_rows), along * config.columns
+    sides = zip((matmul.a, matmul.b), (matmul.m, matmul.n), tile[::-1] if config.swap else tile, strict=True)
+    return [
+        operand
+        for operand, extent, size in sides
+        if not (operand.in_place or (operand.in_place_unpadded and (static(extent) or 1) % size == 0))
+    ]
+
+
 def owners(config: TileConfig) -> int:
     """How many of the split-K blocks finish a slice of the tile."""
     return max(d for d in range(1, config.split_k + 1) if config.n // COLUMN_GROUP % d == 0)
@@ -161,9 +173,8 @@ class _Scheduler:
             self.out = children[sequel.gate.position]
         else:
             stages.inline_maps(sch, self.out)
-        for operand in (matmul.a, matmul.b):
-            if not operand.in_place:
-                stages.repack(sch, self.product, operand.read_index)
+        for operand in repacked(matmul, config, self.row.shape.m):
+            stages.repack(sch, self.product, operand.read_index)
         factor_axis = len(matmul.batch)
         if matmul.promotes and not matmul.scale_block:
             blocks_of_k, _ = sch.split(sch.get_loops(self.total)[-1], [None, PROMOTION])
@@ -178,21 +189,21 @@ class _Scheduler:
     def tile(self) -> None:
         """Tiles `running`, then pulls `product` in: the other way round fails for a symbolic M."""
         sch, config = self.sch, self.config
-        loops = sch.get_loops(self.running)
+        loops: list[Any] = list(sch.get_loops(self.running))
         batch, (i, j, *ranks, k) = loops[: len(self.matmul.batch)], loops[len(self.matmul.batch) :]
-        batch, parts = ([], batch) if self.matmul.sequel.gate else (batch, [])
+        parts = batch if self.matmul.sequel.gate else []  # a gate's halves lie inside the tile
         self.k_tiles, *k_inner = [k] if self.matmul.promotes else sch.split(k, [None, K_TILE])
         tiles, neighbours, (warpgroup, wave, i), j = self.split_into_tiles(i, j, self.row_factors)
         *inside, j = sch.split(j, [config.wide, config.n]) if config.wide > 1 else [j]
-        parts = [*inside, *parts]
-        self.inner_loops = len(parts)
+        fragments = [wave, *inside, *parts]
+        self.fragment_loops = len(fragments)
         if self.has_small_blocks:
             self.k_tiles, block = sch.split(k, [None, K_TILE // self.row.shape.k])
-            parts.append(block)
-        (self.rank,), self.tiles = [*ranks, *neighbours], [*batch, *tiles]
-        sch.reorder(*tiles, self.rank, self.k_tiles, warpgroup, wave, *parts, *self.oriented(i, j), *k_inner)
+            fragments.append(block)
+        self.rank, self.tiles = [*ranks, *neighbours][0], [*batch[len(parts) :], *tiles]
+        sch.reorder(*tiles, self.rank, self.k_tiles, warpgroup, *fragments, *self.oriented(i, j), *k_inner)
         if self.matmul.promotes:
-            sch.compute_at(self.product, [wave, *parts][-1], preserve_unit_loops=True)
+            sch.compute_at(self.product, fragments[-1], preserve_unit_loops=True)
         self.instruction_loop, j, k = sch.get_loops(self.product)[-3:]
         self.k_steps, k = sch.split(k, [None, self.row.shape.k])
         sch.reorder(self.k_steps, self.instruction_loop, j, k)
@@ -241,9 +252,8 @@ class _Scheduler:
     def merge_gate(self) -> None:
         """TVM bug: reverse_compute_at cannot place a block that reads a constant range of its producer."""
         sch = self.sch
-        tiles, (rank,), rows, columns = self.split_into_tiles(
-            *sch.get_loops(self.out), [prod(self.row_factors)]
-        )
+        i, j = sch.get_loops(self.out)
+        tiles, (rank,), rows, columns = self.split_into_tiles(i, j, [prod(self.row_factors)])
         sch.reorder(*tiles, rank, *rows, columns)
         self.rank = sch.merge(self.rank, rank)
         self.tiles = list(sch.get_loops(self.out)[:2])
@@ -306,7 +316,7 @@ class _Scheduler:
             self.mark_fragment(sch.decompose_reduction(self.total, self.parts), oriented=True)
             self.mark_fragment(self.total, oriented=True)
         zero = sch.decompose_reduction(self.running, self.k_tiles)
-        self.marks.append((sch.get_loops(zero)[-4 - self.inner_loops], marks.WARPGROUP, 1))
+        self.marks.append((sch.get_loops(zero)[-3 - self.fragment_loops], marks.WARPGROUP, 1))
         self.mark_fragment(zero)
         if self.matmul.promotes:
             self.mark_fragment(sch.decompose_reduction(self.product, self.k_steps))

@@ -20,9 +20,9 @@ def plan_arena(kernel: Kernel) -> Kernel:
         loop = kernel.loops(marks.STAGES)[0]
         parts = ", ".join(f"{buffer.name} {budget.size(buffer)}" for buffer in offsets)
         raise Error(
-            f"loop {loop.loop_var.name}: {marks.value(loop, marks.STAGES)} stages need {size} bytes of shared "
-            f"memory ({parts}), and {kernel.architecture.name} has {kernel.architecture.shared_memory}: "
-            "use fewer stages or a smaller tile"
+            f"loop {loop.loop_var.name}: {marks.value(loop, marks.STAGES)} stages need {size} bytes of "
+            f"shared memory ({parts}), and {kernel.architecture.name} has "
+            f"{kernel.architecture.shared_memory}: use fewer stages or a smaller tile"
         )
     arena = tirx.decl_buffer(
         (size,), "uint8", "arena", scope=SHARED, data_alignment=budget.SWIZZLE_ALIGNMENT, layout=None

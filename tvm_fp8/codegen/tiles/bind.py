@@ -79,7 +79,8 @@ def _name_group_bounds(nest: Stmt) -> Stmt:
     if len(find(nest, tirx.For, lambda x: marks.TILE in x.annotations)) < 3:
         return nest
     others = [x.loop_var for x in find(nest.body, tirx.For)]
-    analyzer, named = analyzer_for(nest), []
+    analyzer = analyzer_for(nest)
+    named: list[Any] = []
 
     def on_load(load: Any) -> Expr:
         buffer = load.source

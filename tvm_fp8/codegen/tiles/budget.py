@@ -29,7 +29,7 @@ class Launch:
 
 
 def resident_clusters(multiprocessors: int, size: int) -> int:
-    """A cluster lies within one GPC. Pairs fill them all; larger clusters leave about one SM in eleven idle."""
+    """A cluster lies within one GPC. Pairs fill them all; larger ones leave one SM in eleven idle."""
     return max(1, (multiprocessors if size <= 2 else multiprocessors * 10 // 11) // size)
 
 

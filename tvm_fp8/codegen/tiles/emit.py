@@ -38,6 +38,13 @@ from .kernel import (
 )
 from .ptx import Emitter, elected, ptx, u32
 
+_SIGMOID = """__device__ __forceinline__ float fp8_sigmoid(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * -1.44269504f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1.0f + x));
+  return x;
+}
+"""
+
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.EmitInstructions")
 def emit_instructions(func: Any, _mod: Any, _context: Any) -> Any:
@@ -128,11 +135,10 @@ def _instructions(body: Stmt, by_op: dict[Any, Any]) -> Stmt:
 
 
 def _branch_free_sigmoid(call: Any) -> Expr:
-    """Within 1e-6 of the exact one, which is far inside the sum's own error, at a fifth of the instructions."""
+    """Its error is far inside the sum's own, at a fifth of the exact one's instructions."""
     if not op_name(call).endswith(".sigmoid") or dtype_of(call) != "float32":
         return call
-    denominator = 1 + tirx.call_pure_extern("float32", "__expf", -call.args[0])
-    return tirx.call_pure_extern("float32", "__fdividef", cast("float32", 1), denominator)
+    return T.cuda.func_call("fp8_sigmoid", call.args[0], source_code=_SIGMOID, return_type="float32")
 
 
 def _cluster_sync(publishes: bool) -> list[Expr]:

@@ -41,9 +41,9 @@ class Exchange:
     def read(self, load: Any, own: Buffer, values: int, v: Expr) -> Expr:
         k = self.kernel
         shape = [k.cluster, k.warpgroups, values // GROUP_VALUES, k.threads, GROUP_VALUES]
-        inbox = self.inboxes.setdefault(own, shared(own.name + "_inbox", shape, own.dtype))
+        self.inboxes.setdefault(own, shared(own.name + "_inbox", shape, own.dtype))
         sender = static(load.indices[self.rank_axis[load.source]])
-        return inbox[sender, k.warpgroup, v // GROUP_VALUES, k.thread, v % GROUP_VALUES]
+        return self.inboxes[own][sender, k.warpgroup, v // GROUP_VALUES, k.thread, v % GROUP_VALUES]
 
     def connect(self, body: Stmt) -> Stmt:
         """Puts the sending and the waiting before the first read."""

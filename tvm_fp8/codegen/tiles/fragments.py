@@ -165,7 +165,7 @@ class _Distributor:
         return seq(*before, unrolled("v", fragment.values, put))
 
     def reader(self, fragment: Fragment, before: list[Stmt], clamp: bool) -> Any:
-        """value index -> the nest's value there. With `clamp`, it is also safe to evaluate outside the output."""
+        """value index -> the nest's value there. With `clamp`, it can be evaluated outside the output."""
         v = tirx.Var("v", "int32")
 
         def on_load(load: Any) -> Expr:

@@ -146,9 +146,8 @@ class Emitter:
         top, size = top + self.kernel.first_row(self.warp), itemsize(place.source.dtype)
         panel = _Panel(self, slot, int(columns) * size)
         rank, box = self.box(ops.address(place.source, *leading, top, left), WARP_ROWS, int(columns), 1)
-        store = when(
-            elected(), ptx(f"cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group", *box, self.at(slot))
-        )
+        text = f"cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group"
+        store = when(elected(), ptx(text, *box, self.at(slot)))
         if static(valid) != ops.UNSET:  # the copy engine would also write rows of the next group
             valid -= self.kernel.first_row(self.warp)
             store = tirx.IfThenElse(

@@ -113,8 +113,9 @@ def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str) -> 
             ops.EXPECT(ring.filled, sharers * sum(map(_transferred, tiles))),
         )
         loads = rewrite_calls(loads, ops.LOAD_TILE, lambda *args: ops.LOAD_TILE(*args[:-1], ring.filled))
-        # Threads read these tiles, and the copy engine overwrites them.
-        fence = [ops.FENCE_PROXY()] * (reader == COMPUTE and kernel.has_tensor_memory)
+        # Threads read scales, and the copy engine overwrites them.
+        by_threads = kernel.has_tensor_memory or any(int(call.args[2]) == 1 for call in tiles)
+        fence = [ops.FENCE_PROXY()] * (reader == COMPUTE and by_threads)
         producers.append(in_role(LOAD, ring.wait_empty(), *fence, expect, loads, ring.advance()))
         arrivals += 1
     if signals := [

@@ -1,0 +1,35 @@
+"""Refuses a schedule that the later passes cannot lower, naming the loop and the rule."""
+
+from typing import Any
+
+from tvm import tirx
+
+from ...._ir import Stmt, find, statements
+from ....tensor_intrin.ops import MMA_ASYNC, MMA_SYNC
+from ..kernel import calls
+from . import operands, registers
+from .outline import Outline, refuse, require
+
+__all__ = ["refuse", "require", "verify_tiles"]
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.VerifyTiles")
+def verify_tiles(func: Any, _mod: Any, _context: Any) -> Any:
+    require(not calls(func.body, MMA_SYNC), (), "it mixes drained and asynchronous intrinsics; use one kind")
+    for stmt in statements(func.body):
+        if calls(stmt, MMA_ASYNC):
+            outline = Outline(stmt, func.attrs["target"])
+            operands.check(outline)
+            registers.check(outline)
+        else:
+            _check_neighbour(stmt)
+    return func
+
+
+def _check_neighbour(stmt: Stmt) -> None:
+    """The function's other kernels get none of TVM's passes for shared memory."""
+    shared = find(stmt, tirx.AllocBuffer, lambda x: x.buffer.scope().startswith("shared"))
+    require(not shared, (), "only its wgmma or tcgen05 kernels may use shared memory; split it in two")
+    launches = find(stmt, tirx.AttrStmt, lambda x: x.attr_key == "thread_extent")
+    if isinstance(stmt, tirx.For) and not launches:
+        refuse((stmt,), "it is bound to no thread; bind it, or let tvm_fp8.compile schedule it")
