@@ -1,12 +1,13 @@
 """Fits the weights of the wgmma heuristic (schedule/hopper_cost.py) to measured times. Needs scipy.
 
-    python tools/fit_heuristic.py tools/h100_timings.csv
+    python tools/fit_heuristic.py tools/h100_timings.csv.gz
 
-A row is one config of one GEMM, timed by `tvm_fp8.timing`. Clocks drift, so only rows that share a `run`
-and a GEMM are compared with each other.
+The file is a gzipped CSV. A row is one config of one GEMM, timed by `tvm_fp8.timing`. Clocks drift, so only
+rows that share a `run` and a GEMM are compared with each other.
 """
 
 import csv
+import gzip
 import sys
 from collections import defaultdict
 from dataclasses import astuple, fields, replace
@@ -27,7 +28,7 @@ MOST = {"idle_credit": 0.9, "sharpness": 20, "memory_sharpness": 20}
 def read(path):
     """[(a matmul, its configs, their times)]"""
     rows = defaultdict(list)
-    with open(path, newline="") as file:
+    with gzip.open(path, "rt", newline="") as file:
         for row in csv.DictReader(file):
             rows[(row["run"], row["mode"], *(int(row[x]) for x in ("groups", "M", "N", "K")))].append(row)
     contests = []
