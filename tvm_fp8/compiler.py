@@ -60,7 +60,8 @@ def scheduled_with_choices(
 def decisions(mod: Module, target: Target) -> list[lookup.Decision]:
     """The functions with matmuls that `compile` would schedule, and the config that each would get."""
     with lookup.watch() as seen:
-        (relax.lowered if (relax := _relax_pipeline(mod)) else scheduled)(mod, target)
+        relax = _relax_pipeline(mod)
+        (relax.lowered if relax else scheduled_with_choices)(mod, target, lookup.sources)
     return seen
 
 
