@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gemm_oracle import E4M3, E5M2
-from tile_cases import BLOCKS, ROWS, spec
+from tile_cases import BLOCKS, FAST, ROWS, spec
 from tvm import s_tir
 
 import tvm_fp8
@@ -38,6 +38,7 @@ CASES = {
     "split_k": (spec(k=1168, **ROWS), replace(SMALL, split_k=2)),
     "contiguous": (spec(grouping="contiguous", groups=3, **BLOCKS, **BF16), SMALL),
     "masked": (spec(grouping="masked", groups=3, **ROWS), PAIR),
+    "shallow": (spec(n=24, k=48, m=20, **FAST), SMALL),
     "fp4": (of(E2M1, E2M1), SMALL),
     "fp6": (of(E2M3, E3M2), SMALL),
     "fp8_by_fp4": (of(E4M3, E2M1), PAIR),

@@ -113,7 +113,7 @@ def test_any_config_of_the_space_assembles_without_spills(examples):
 def test_exact_on_the_gpu(name):
     gemm, config = CASES[name]
     kernel = tvm_fp8.compile(scheduled(gemm, config).mod)
-    for m in (0, 1, 37, 1000, 20_000 // gemm.groups):
+    for m in [gemm.m] if gemm.m else (0, 1, 37, 1000, 20_000 // gemm.groups):
         check(kernel, gemm, m, tvm.cuda())
 
 

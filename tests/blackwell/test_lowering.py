@@ -11,12 +11,12 @@ from blackwell_cases import BLACKWELL, CASES, E2M1, E2M3, E3M2, MX, PAIR, SMALL,
 from gemm_oracle import E4M3
 from simulated import lowered
 from tile_cases import BLOCKS, HOPPER, spec
-from tvm import tirx
+from tvm import s_tir, te, tirx
 
 import tvm_fp8
 from tvm_fp8._ir import Call, find, op_name
 from tvm_fp8.codegen.tiles.tcgen05 import instruction_descriptor
-from tvm_fp8.tensor_intrin import INSTRUCTIONS
+from tvm_fp8.tensor_intrin import INSTRUCTIONS, get_intrin
 from tvm_fp8.tensor_intrin.ops import ENCODE_FP6_MAP
 
 TYPE_CODES = {"e4m3": 0, "e5m2": 1, "e2m3": 3, "e3m2": 4, "e2m1": 5}
@@ -123,6 +123,52 @@ def test_an_fp6_map_reaches_the_driver_packed(monkeypatch):
 def test_a_config_that_does_not_fit_is_refused(gemm, config, message):
     with pytest.raises(tvm_fp8.Error, match=message):
         scheduled(gemm, config)
+
+
+def by_hand(name, start=0.0):
+    """One tile of two K tiles, whose sums start from `start`."""
+    a, b = (te.placeholder((rows, 256), E4M3) for rows in (128, 64))
+    k = te.reduce_axis((0, 256))
+    add = te.comm_reducer(lambda x, y: x + y, lambda dtype: tirx.const(start, dtype))
+    out = te.compute(
+        (128, 64), lambda i, j: add(a[i, k].astype("float32") * b[j, k].astype("float32"), k), "out"
+    )
+    sch = s_tir.Schedule(te.create_prim_func([a, b, out]))
+    block = sch.get_sblock("out")
+    i, j, k = sch.get_loops(block)
+    (down, i), (along, j) = sch.split(i, [None, 128]), sch.split(j, [None, 64])
+    k_tiles, k_steps, k = sch.split(k, [None, 4, 32])
+    sch.reorder(down, along, k_tiles, k_steps, i, j, k)
+    store = sch.cache_write(block, 0, "local")
+    sch.reverse_compute_at(store, along, preserve_unit_loops=True)
+    copies = [sch.cache_read(block, at, "shared.dyn") for at in range(2)]
+    for copy in copies:
+        sch.compute_at(copy, k_tiles, preserve_unit_loops=True)
+    zero = sch.decompose_reduction(block, k_tiles)
+    for mark, blocks in (("fp8.copy", copies), ("fp8.fragment", (zero, store))):
+        for loop in (x for each in blocks for x in sch.get_loops(each)[-2:]):
+            sch.annotate(loop, mark, 1)
+    for loop, mark, value in ((down, "fp8.tile", 1), (along, "fp8.tile", 1), (k_tiles, "fp8.stages", 2)):
+        sch.annotate(loop, mark, value)
+    sch.tensorize(i, get_intrin(name))
+    return sch.mod
+
+
+def test_a_schedule_by_hand_assembles():
+    assert "tcgen05.mma.ws" in tvm_fp8.assembly(by_hand("tcgen05_m128n64k32_e4m3_e4m3_ws"), BLACKWELL)
+
+
+@pytest.mark.parametrize(
+    ("form", "start", "message"),
+    [
+        ("", 1.0, "sums in tensor memory start from zero"),
+        ("_pair", 0.0, "needs a cluster of 2"),
+        ("_mx", 0.0, "must be all that the loop computes"),
+    ],
+)
+def test_a_schedule_that_breaks_a_rule_is_refused(form, start, message):
+    with pytest.raises(tvm_fp8.Error, match=message):
+        tvm_fp8.assembly(by_hand(f"tcgen05_m128n64k32_e4m3_e4m3{form}", start), BLACKWELL)
 
 
 def test_hopper_refuses_a_tcgen05_schedule():

@@ -20,7 +20,7 @@ def kernel(name):
 
 def simulate(name, func, checks=()):
     gemm, config = CASES[name]
-    inputs, expected = problem(gemm, 70 if config.swap else 300)
+    inputs, expected = problem(gemm, gemm.m or (70 if config.swap else 300))
     out, findings = Simulation(func, [*inputs, poison(expected.shape, gemm.out_dtype)]).run(checks)
     return out, expected, findings
 

@@ -138,9 +138,10 @@ def test_a_gpu_candidate_has_our_tensor_cores_beside_tvms_threads():
     assert "mma.sync" in ptx and ptx.count(".entry") == 2
 
 
-def test_tvms_rules_keep_out_of_a_function_with_a_tile_kernel():
-    func, features = first_candidate("sm_90a")
+@pytest.mark.parametrize(("arch", "instruction"), [("sm_90a", "wgmma.mma_async"), ("sm_100a", "tcgen05.mma")])
+def test_tvms_rules_keep_out_of_a_function_with_a_tile_kernel(arch, instruction):
+    func, features = first_candidate(arch)
     assert len(features) == 1
-    assert "wgmma.mma_async" in tvm_fp8.assembly(func, "sm_90a")
+    assert instruction in tvm_fp8.assembly(func, arch)
     with pytest.raises(tvm_fp8.Error, match="compile it for the target that it was tuned for"):
         tvm_fp8.assembly(func, "llvm")

@@ -12,7 +12,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..._ir import Buffer, Expr, Load, Stmt, bits, cast, ceil_div, find, seq, static, when
+from ..._ir import Buffer, Expr, Stmt, bits, cast, ceil_div, find, seq, static, when, zero_filled
 from ...formats import E2M1
 from ...tensor_intrin.ops import MMA_ASYNC
 from . import marks
@@ -34,9 +34,7 @@ def _order(tiles: Stmt) -> Stmt:
     mixed = [pair for pair in pairs if sum(str(x.dtype) == E2M1.dtype for x in pair) == 1]
     chosen = {next(x for x in pair if bits(x.dtype) in _EVEN_VALUES) for pair in mixed}
     copies = find(tiles, tirx.BufferStore, lambda store: store.buffer in chosen)
-    sources = [
-        find(copy.value, Load, lambda x, copy=copy: x.ty.dtype == copy.buffer.dtype)[-1] for copy in copies
-    ]
+    sources = [zero_filled(copy.value)[0] for copy in copies]
     exchanged = {
         x.source: tirx.decl_buffer(x.source.shape, x.source.dtype, x.source.name + "_exchanged", layout=None)
         for x in sources
