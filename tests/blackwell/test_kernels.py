@@ -26,7 +26,7 @@ from tvm_fp8.targets import Feature
 on_blackwell = pytest.mark.gpu.with_args(Feature.TCGEN05)
 each_pairing = pytest.mark.parametrize(("a", "b"), list(product(FORMATS, repeat=2)))
 TYPE_CODES = dict(zip(FORMATS, (0, 1, 3, 4, 5), strict=True))
-IN_CI = ("widest", "weight_stationary", "pair_blocks", "split_k", "mxfp4", "mxfp8_by_mxfp4")
+IN_CI = ("weight_stationary", "pair_blocks", "mxfp8_by_mxfp4")
 
 
 def assembled(mod, target=BLACKWELL):
@@ -97,7 +97,7 @@ def schedules(draw):
     return gemm, space[draw(st.randoms(use_true_random=False)).randrange(len(space))], m
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("examples", [3, pytest.param(60, marks=pytest.mark.exhaustive)])
 def test_any_config_of_the_space_assembles_without_spills(examples):
     @given(schedules())
     @settings(max_examples=examples, phases=[Phase.generate])

@@ -93,7 +93,8 @@ def _emit(kernel: Kernel) -> Stmt:
         tirx.Bind(emitter.base, T.cuda.cvta_generic_to_shared(ops.address(arena, 0))),
         # Through a shuffle, ptxas knows that it is uniform, and keeps descriptors in uniform registers.
         tirx.Bind(warp, getattr(T.cuda, "__shfl_sync")(u32(ALL_LANES), thread // WARP, 0, WARP)),
-        tirx.Bind(kernel.warpgroup, warp >> (kernel.warps - 1).bit_length()),
+        # With tensor memory there is one, and the warps that issue and fetch work on its behalf.
+        tirx.Bind(kernel.warpgroup, cast("int32", 0) if cores else warp >> 2),
         tirx.Bind(kernel.thread, thread % kernel.threads),
         tirx.Bind(grid.loop_var, block // kernel.cluster),
         when(warp == loader, when(elected(), *setup)),
