@@ -39,14 +39,17 @@ class Simulation:
         }
         self.sizes, self.out, self.like = sizes, func.params[-1], arrays[-1]
         self.memory = {param: bytes_of(x).copy() for param, x in zip(func.params, arrays, strict=True)}
-        self.kernels = []
+        self.kernels, host = [], []
         for step in statements(func.body):
             if isinstance(step, tirx.AllocBuffer):
                 self.memory[step.buffer] = np.full(
                     self.count(step.buffer) * bits(step.buffer.dtype) // 8, 255, "u1"
                 )
+            elif isinstance(step, tirx.Bind | tirx.Evaluate):
+                host.append(step)
             else:
-                self.kernels.append(step.then_case if isinstance(step, tirx.IfThenElse) else step)
+                self.kernels.append(seq(*host, step.then_case if isinstance(step, tirx.IfThenElse) else step))
+                host = []
 
     def run(self, checks=()):
         """(the output, []), or with checks (None, what they found)."""
@@ -81,9 +84,9 @@ class Simulation:
     def standalone(self, kernel):
         """One kernel as a function, with constant extents and flat arguments of the simulator's types."""
         used = set(find(kernel, Var))
-        flat = {}
+        flat, stored = {}, {store.buffer for store in find(kernel, tirx.BufferStore)}
         for x in (x for x in self.memory if x in used):
-            dtype = str(x.dtype) if str(x.dtype) in _KNOWN else "uint8"
+            dtype = str(x.dtype) if str(x.dtype) in _KNOWN or x in stored else "uint8"
             count = self.count(x) * bits(x.dtype) // bits(dtype)
             flat[x] = tirx.decl_buffer((count,), dtype, x.name, layout=None)
         for view in find(kernel, tirx.DeclBuffer, lambda s: s.buffer.scope() == "global"):

@@ -1,15 +1,17 @@
 """The tcgen05 kernels in the simulator. Two blocks share all tiles, and K has more tiles than stages."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from blackwell_cases import BLACKWELL, CASES, scheduled
-from gemm_oracle import assert_equal, poison, product, rounded
+from blackwell_cases import BLACKWELL, CASES, SMALL, scheduled
+from gemm_oracle import E4M3, assert_equal, poison, product, rounded
 from simulated import CHECKS, Simulation, lowered, with_multiprocessors
-from tile_cases import problem
+from tile_cases import ROWS, problem, spec
 from tvm import tirx
 
 from tvm_fp8._ir import find, op_name, rewrite, seq
-from tvm_fp8.codegen.tiles import tcgen05
+from tvm_fp8.codegen.tiles import emit, tcgen05
 
 pytestmark = pytest.mark.simulator
 
@@ -47,6 +49,25 @@ def test_every_code(name):
     )
     out, _ = Simulation(kernel(name), [a, b, poison((300, gemm.n))]).run()
     assert_equal(out, product(a, b))
+
+
+def test_a_gate_and_its_quantizer(monkeypatch):
+    """Two accumulators share a slot of tensor memory, and each row's peak crosses lanes."""
+
+    def plain_sigmoid(call):  # the simulator takes no inline CUDA
+        return 1 / (1 + tirx.exp(-call.args[0])) if op_name(call).endswith(".sigmoid") else call
+
+    monkeypatch.setattr(emit, "_branch_free_sigmoid", plain_sigmoid)
+    gemm = spec(n=512, out_dtype=E4M3, swiglu=True, **ROWS)
+    func = lowered(scheduled(gemm, replace(SMALL, n=128)).mod, with_multiprocessors(BLACKWELL, 2))
+    inputs, sums = problem(gemm, 200)
+    simulation = Simulation(func, [*inputs, poison((200, 256), E4M3), poison((2, 200))])
+    scale = simulation.run()[0].T.repeat(128, 1)
+    got = simulation.memory[func.params[-2]].view(E4M3).reshape(200, 256).astype("float64")
+    gate, up = np.split(sums, 2, axis=1)
+    expected = gate * (0.5 + 0.5 * np.tanh(gate / 2)) * up
+    np.testing.assert_allclose(scale[:, ::128], abs(expected).reshape(200, 2, 128).max(-1) / 448, rtol=1e-4)
+    np.testing.assert_allclose(got, expected / scale, rtol=0.063, atol=2**-9)
 
 
 def test_a_wrong_descriptor_gives_wrong_sums(monkeypatch):
