@@ -9,7 +9,7 @@ from tvm.relax.frontend import nn
 from tvm.s_tir import dlight
 
 import tvm_fp8
-from tvm_fp8.integrations.relax.pipeline import lowered
+from tvm_fp8.codegen import build
 
 R, E4M3 = relax.op, "float8_e4m3fn"
 N, K = 128, 256
@@ -249,10 +249,24 @@ def test_a_pipeline_of_ones_own():
     np.testing.assert_array_equal(run(x, np.eye(N).astype(E4M3), np.array(2, "float32")), 3 * x)
 
 
+def test_a_build_that_fails_is_tried_again_without_tuning_records(monkeypatch):
+    real, faults = build.build, [tvm_fp8.Error("ptxas objects")]
+
+    def fails_once(*arguments):
+        if faults:
+            raise faults.pop()
+        return real(*arguments)
+
+    monkeypatch.setattr(build, "build", fails_once)
+    with pytest.warns(RuntimeWarning, match="used the heuristic.*ptxas objects"):
+        run = runner(tvm_fp8.compile(module(R.abs, x=((2,), "float32")), "llvm"), "llvm")
+    assert run(np.array([-1, 2], "float32")).tolist() == [1, 2]
+
+
 def test_refusals():
     square = ((N, N), E4M3)
     for message, call in {
-        "rounded to FP8": lambda: lowered(module(R.matmul, a=square, b=square), tvm_fp8.target("sm_90a")),
+        "rounded to FP8": lambda: tvm_fp8.compile(module(R.matmul, a=square, b=square), "sm_90a"),
         "num_input": lambda: tvm_fp8.relax.QuantizeLinears()(module(R.abs, x=((4,), "float32"))),
         "`block`": lambda: tvm_fp8.relax.QuantizeLinears((1, 32)),
         "does not fit": lambda: module(

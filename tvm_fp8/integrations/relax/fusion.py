@@ -19,6 +19,7 @@ from ...ops.definitions import GemmSpec, gemm_func
 from ...ops.operands import FNUZ
 from ...schedule.blockwise import MOST_ELEMENTS
 from ...schedule.matmul import ACCUMULATE, EXPECTED_ROWS
+from ...tuning import lookup
 from .. import weights
 from . import kernels, patterns
 from .dataflow import Constant, Dataflow, constant, dtype_of, functions, in_dataflow, rewrite_blocks, shape_of
@@ -41,14 +42,17 @@ class FuseMatmuls:
         self.target = target
 
     def transform_module(self, mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
-        target = targets.target(self.target or Target.current(allow_none=True))
-        mod, plans = in_dataflow(mod), dict[Any, Any]()
-        for name, function in functions(mod):
-            mod, function = rewrite_blocks(mod, function, _Fuser(target, function.attrs, plans).rewrite)
-            mod[name] = function
-        # TVM bug: FoldConstant computes with TVM's own FP8 conversions, which are wrong. So we fold first.
-        with overrides.callback("tirx.build", _build_for_folding):
-            return relax.transform.FoldConstant()(mod)
+        return fuse(mod, targets.target(self.target or Target.current(allow_none=True)), lookup.sources)
+
+
+def fuse(mod: tvm.IRModule, target: Target, sources: lookup.Sources) -> tvm.IRModule:
+    mod, plans = in_dataflow(mod), dict[Any, Any]()
+    for name, function in functions(mod):
+        mod, function = rewrite_blocks(mod, function, _Fuser(target, sources, function.attrs, plans).rewrite)
+        mod[name] = function
+    # TVM bug: FoldConstant computes with TVM's own FP8 conversions, which are wrong. So we fold first.
+    with overrides.callback("tirx.build", _build_for_folding):
+        return relax.transform.FoldConstant()(mod)
 
 
 def _build_for_folding(func: tirx.PrimFunc, _target: Target) -> tvm.runtime.Module:
@@ -58,8 +62,11 @@ def _build_for_folding(func: tirx.PrimFunc, _target: Target) -> tvm.runtime.Modu
 
 
 class _Fuser:
-    def __init__(self, target: Target, attributes: Any, plans: dict[Any, Any]) -> None:
-        self.target, self.plans = target, plans  # equal layers share their kernels
+    def __init__(
+        self, target: Target, sources: lookup.Sources, attributes: Any, plans: dict[Any, Any]
+    ) -> None:
+        self.target, self.sources = target, sources
+        self.plans = plans  # equal layers share their kernels
         self.accumulate = str(attributes.get(ACCUMULATE, "precise"))
         rows = attributes.get(EXPECTED_ROWS, _CPU_ROWS if target.kind.name == "llvm" else _GPU_ROWS)
         self.row_counts = [static(x) or 0 for x in (rows if isinstance(rows, Sequence) else [rows])]
@@ -196,7 +203,7 @@ class _Fuser:
     def _gemm(self, func: tirx.PrimFunc, rows: Expr, operands: list[Expr], results: list[Any]) -> Expr:
         known = static(rows)
         if (key := (tvm_ffi.StructuralKey(func), known, *self.row_counts)) not in self.plans:
-            plans = kernels.by_rows(func, [known] if known else self.row_counts, self.target)
+            plans = kernels.by_rows(func, [known] if known else self.row_counts, self.target, self.sources)
             named = [(most, self._add_public(kernel, f"fp8_gemm_{most}")) for most, kernel in plans]
             self.plans[key] = self.builder.add_func(kernels.dispatcher(named, len(func.params)), "fp8_gemm")
         result = results if len(results) > 1 else results[0]

@@ -14,6 +14,7 @@ from ...ops import quantize, scaling
 from ...ops.definitions import BLOCK, SCALE_PITCH
 from ...schedule import blockwise
 from ...schedule.matmul import ACCUMULATE, EXPECTED_ROWS
+from ...tuning import lookup
 
 SCHEDULED = "tirx.is_scheduled"
 _OPAQUE = {"op_pattern": 8, SCHEDULED: True}  # FuseOps and dlight leave such a function alone
@@ -84,12 +85,12 @@ def with_tail(gemm: tirx.PrimFunc, inputs: Sequence[tuple[bool, bool, str]], tai
 
 
 def by_rows(
-    func: tirx.PrimFunc, row_counts: Sequence[int], target: Target
+    func: tirx.PrimFunc, row_counts: Sequence[int], target: Target, sources: lookup.Sources
 ) -> list[tuple[int, tirx.PrimFunc]]:
     """The distinct schedules for these numbers of rows, each with the most rows that it was planned for."""
     plans: list[tuple[int, Any, tirx.PrimFunc]] = []
     for rows in sorted(row_counts):
-        mod, choices = compiler.scheduled_with_choices(func.with_attr(EXPECTED_ROWS, rows), target)
+        mod, choices = compiler.scheduled_with_choices(func.with_attr(EXPECTED_ROWS, rows), target, sources)
         configs = [choice.config for choice in choices]
         if plans and plans[-1][1] == configs:
             plans.pop()

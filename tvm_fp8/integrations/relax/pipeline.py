@@ -1,5 +1,7 @@
 """Builds a Relax module: TVM's own pipeline for the target, with our pass before it and our rule in it."""
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -12,17 +14,22 @@ from tvm.target import Target
 from ... import compiler
 from ..._blocks import plain_stages
 from ...codegen import build
+from ...errors import Error
 from ...legalize.values import formats_in
 from ...schedule.matmul import recognize
 from ...schedule.normalize import normalize
 from ...schedule.refusal import refuse_slow_matmuls
-from .fusion import FuseMatmuls
+from ...tuning import lookup
+from .fusion import fuse
 
 _STOCK = {"llvm": cpu_generic.pipeline, "cuda": cuda.pipeline, "rocm": rocm.pipeline}
 
 
 class DlightRule(dlight.ScheduleRule):
     """Schedules matmuls of 8-bit operands, and elementwise work on narrow floats. List it first."""
+
+    def __init__(self) -> None:
+        self._sources: lookup.Sources = lookup.sources
 
     def apply(self, func: tirx.PrimFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
         matmul = recognize(normalize(func))
@@ -33,44 +40,53 @@ class DlightRule(dlight.ScheduleRule):
                 refuse_slow_matmuls(func)
                 if any(stage.reduction_axes for stage in plain_stages(func)):
                     return None  # dlight spreads a reduction over threads, and we do not
-        (scheduled,) = compiler.scheduled(func, target).functions.values()
+        (scheduled,) = compiler.scheduled_with_choices(func, target, self._sources)[0].functions.values()
         symbol = func.attrs.get("global_symbol")
         scheduled = scheduled if symbol else scheduled.without_attr("global_symbol")
         return s_tir.Schedule(tvm.IRModule({"main": scheduled}), enable_check=False)
 
 
-def lowered(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+def lowered(mod: tvm.IRModule, target: Target, sources: lookup.Sources) -> tvm.IRModule:
     """Ready for the VM's code generator."""
     t, stock = relax.transform, _STOCK[target.kind.name]
+    rule = DlightRule()
+    rule._sources = sources
     passes = [
-        t.DecomposeOpsForInference(),
-        FuseMatmuls(target),
         *stock.library_dispatch_passes(target),
         *(t.LegalizeOps(), t.AnnotateTIROpPattern(), t.FuseOps(), t.FuseTIR()),
-        dlight.ApplyDefaultSchedule(DlightRule()),
+        dlight.ApplyDefaultSchedule(rule),
         *stock.legalize_passes(target)[-1:] * (target.kind.name != "llvm"),  # dlight's own rules
         *stock.dataflow_lower_passes(target),
         *stock.finalize_passes(target),
     ]
     with target:
-        return tvm.transform.Sequential(passes)(mod)
+        return tvm.transform.Sequential(passes)(fuse(t.DecomposeOpsForInference()(mod), target, sources))
 
 
 def compile(mod: tvm.IRModule, target: Target) -> relax.VMExecutable:
-    mod = lowered(mod, target)
-    program, kernels = _split(mod)
-    library = build.build(kernels, target).module if kernels else None
+    program, built = _built(build.build, mod, target)
     attributes = dict(mod.attrs or {})
     external, constants = attributes.get("external_mods", []), attributes.get("const_name_to_constant", {})
+    library = built.module if built else None
     return relax.VMExecutable(relax._ffi_api.VMLink(program, target, library, external, dict(constants)))
 
 
 def assembly(mod: tvm.IRModule, target: Target) -> str:
-    _, kernels = _split(lowered(mod, target))
-    return build.assembly(kernels, target) if kernels else ""
+    return _built(build.assembly, mod, target)[1] or ""
 
 
-def _split(mod: tvm.IRModule) -> tuple[Any, tvm.IRModule | None]:
+def _built(make: Callable[[tvm.IRModule, Target], Any], mod: tvm.IRModule, target: Target) -> tuple[Any, Any]:
     """The VM's program, and its kernels. `relax.build` would not have the device compiler check them."""
-    program = relax.ExecBuilder()
-    return program, vm_build._filter_tir(vm_build._vmcodegen(program, mod))
+
+    def attempt(sources: lookup.Sources) -> tuple[Any, Any]:
+        program = relax.ExecBuilder()
+        kernels = vm_build._filter_tir(vm_build._vmcodegen(program, lowered(mod, target, sources)))
+        return program, None if kernels is None else make(kernels, target)
+
+    try:
+        return attempt(lookup.sources)
+    except Error as error:  # a record may come from another epilogue, and must never stop a build
+        result = attempt(tuple)
+        message = f"used the heuristic, since a tuning record does not build: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        return result
