@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 
+from .._ir import bits
 from ..targets import ARCHITECTURES, Feature
-from .instruction import MatrixInstruction
+from .instruction import MatrixInstruction, Operand
 from .table import INSTRUCTIONS
 
 RUN, ELSEWHERE, SIMULATED, ASSEMBLED = "run", "run elsewhere", "simulated", "assembled"
 _UNKNOWN = "no evidence"
 _HAVE_RUN = ("sm_90", "sm_90a")  # an H100
-_HEADER = "| Name | Shapes | Sums | Best evidence |\n|---|---|---|---|\n"
+_HEADER = "| Name | Each of `a` and `b` | Shapes | Sums | Best evidence |\n|---|---|---|---|---|\n"
 _MOST_SHAPES = 3  # more are given as a range
 
 # The level of a feature's instructions, on the architectures that have not run them.
@@ -58,13 +59,13 @@ def evidence(row: MatrixInstruction) -> dict[str, list[str]]:
 
 
 def page() -> str:
-    # A family's rows on the same evidence share a section, and rows that differ in shape alone a line.
+    # A family's rows on the same evidence share a section, and those of one modifier a line.
     sections: dict[tuple[str, str], dict[str, list[MatrixInstruction]]] = defaultdict(
         lambda: defaultdict(list)
     )
     for row in INSTRUCTIONS.values():
         levels = "\n".join(f"- **{level}**: {', '.join(names)}" for level, names in evidence(row).items())
-        sections[row.family, levels][row.name.replace(_shape(row), "<shape>")].append(row)
+        sections[row.family, levels][_pattern(row)].append(row)
     parts = [_INTRODUCTION]
     for (family, levels), lines in sections.items():
         needs = next(iter(lines.values()))[0].needs
@@ -74,11 +75,28 @@ def page() -> str:
     return "\n".join(parts)
 
 
+def _pattern(row: MatrixInstruction) -> str:
+    formats = [name if _is_narrow(x) else x.short_name for x, name in ((row.a, "<a>"), (row.b, "<b>"))]
+    return "_".join(filter(None, (row.family, "<shape>", *formats, row.modifier)))
+
+
 def _line(pattern: str, rows: list[MatrixInstruction]) -> str:
-    shapes = [*map(_shape, rows)]
+    shapes = [*dict.fromkeys(map(_shape, rows))]
     if len(shapes) > _MOST_SHAPES:
         shapes = [*shapes[:2], "…", shapes[-1]]
-    return f"| `{pattern}` | {', '.join(shapes)} | {rows[0].d.dtype} | {next(iter(evidence(rows[0])))} |\n"
+    formats = dict.fromkeys(x.short_name for row in rows for x in (row.a, row.b) if _is_narrow(x))
+    cells = (
+        f"`{pattern}`",
+        ", ".join(formats),
+        ", ".join(shapes),
+        rows[0].d.dtype,
+        next(iter(evidence(rows[0]))),
+    )
+    return f"| {' | '.join(cells)} |\n"
+
+
+def _is_narrow(operand: Operand) -> bool:
+    return bits(operand.dtype) <= 8
 
 
 def _shape(row: MatrixInstruction) -> str:
