@@ -27,14 +27,14 @@ def get_intrin(name: str) -> str:
     """Registers the intrinsic if it is new, and returns its name, for `Schedule.tensorize`."""
     if not _register(name):
         raise Error(
-            f"there is no intrinsic {name!r}: a name starts with a key of tvm_fp8.tensor_intrin.INSTRUCTIONS, "
-            "such as 'wgmma_m64n128k32_e4m3_e4m3'"
+            f"there is no intrinsic {name!r}: a name starts with a key of "
+            "tvm_fp8.tensor_intrin.INSTRUCTIONS, such as 'wgmma_m64n128k32_e4m3_e4m3'"
         )
     return name
 
 
 def register_trace(trace: Any) -> None:
-    """Registers our intrinsics that a stored trace (its JSON, as text or parsed) names, so that TVM can replay it."""
+    """Registers our intrinsics that a stored trace names, so that TVM can replay it. Takes its JSON."""
     text = trace if isinstance(trace, str) else json.dumps(trace, default=str)
     for name in set(re.findall(r"\w+_m\d+n\d+k\d+\w+", text)):
         _register(name)
