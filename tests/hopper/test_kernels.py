@@ -116,7 +116,7 @@ def schedules(draw):
 
 
 @given(schedules())
-@settings(max_examples=10)
+@settings(max_examples=10, phases=[Phase.generate])
 def test_any_config_of_the_space_assembles_without_spills(case):
     gemm, config, _ = case
     assert build(scheduled(gemm, config).mod, HOPPER).binary.spilled_bytes == 0

@@ -26,6 +26,7 @@ _PANEL_SLOT = wgmma.M * 128  # the least that a warpgroup's stores need
 _BARRIERS = 1024
 _FEW_ROWS = 256  # up to here, reading B is what takes the time
 _MOST_SWAPPED = 64
+_MOST_SPLIT = 144  # wider tiles spill while they add the parts
 _MOST_SUMS = 160  # a thread; with more, the epilogue spills
 
 
@@ -113,7 +114,7 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[TileConfig]:
             for x in (False, True)
             if c <= (along if x else down)
         ]
-        if waves * wide == 1:
+        if waves * wide == 1 and n <= _MOST_SPLIT:
             splits = [
                 x
                 for x in _SPLITS
