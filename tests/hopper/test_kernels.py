@@ -147,6 +147,13 @@ def test_precise_error_on_normal_data_and_the_same_bits_each_time(config):
     assert all(np.array_equal(first, again) for again in repeats)
 
 
+@pytest.mark.parametrize(("m", "n"), [(1, 136), (136, 1), (None, 9)])
+def test_a_tile_with_sums_that_are_never_stored_keeps_its_mmas_asynchronous(m, n):
+    assert (
+        build(compiler.scheduled(gemm_func(spec(n, 272, m=m)), HOPPER), HOPPER).binary.lost_performance == []
+    )
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("shape", [shape for group in GROUPS.values() for shape in group], ids=str)

@@ -7,6 +7,7 @@ from itertools import product
 from tvm import s_tir
 from tvm.target import Target
 
+from .._ir import static
 from ..codegen.tiles import budget
 from ..codegen.tiles.kernel import WARPGROUP_THREADS
 from ..errors import Error
@@ -91,9 +92,8 @@ def space(matmul: Matmul, target: Target) -> list[TileConfig]:
     for tiling in tilings(matmul, target):
         depths = sorted({tiling.stages, max(tiling.stages - 1, 2)})
         bands = (tiling.band,) if hopper_cost.tile_counts(matmul, tiling)[0] <= 4 else (4, 8, 16)
-        unrolls = (2, 4) if matmul.promotes else (1,)
         prefetches = (0, 2, 4) if tiling.prefetch else (0,)
-        for stages, band, unroll, prefetch in product(depths, bands, unrolls, prefetches):
+        for stages, band, unroll, prefetch in product(depths, bands, _unrolls(matmul, tiling), prefetches):
             configs.append(replace(tiling, stages=stages, band=band, unroll=unroll, prefetch=prefetch))
     return configs
 
@@ -101,9 +101,10 @@ def space(matmul: Matmul, target: Target) -> list[TileConfig]:
 def tilings(matmul: Matmul, target: Target) -> Iterator[TileConfig]:
     """The tile shapes and clusters that fit and are not plainly wasteful, with as many stages as fit."""
     room, sms = architecture(target).shared_memory, multiprocessors(target)
-    usual = TileConfig(stages=2, unroll=4 if matmul.promotes else 1, prefetch=4 * (matmul.rows <= _FEW_ROWS))
+    usual = TileConfig(stages=2, prefetch=4 * (matmul.rows <= _FEW_ROWS))
     for swap, n, (warpgroups, waves, wide) in product((False, True), wgmma.WIDTHS, _FRAGMENT_GRIDS):
         tile = replace(usual, swap=swap, n=n, warpgroups=warpgroups, waves=waves, wide=wide)
+        tile = replace(tile, unroll=_unrolls(matmul, tile)[-1])
         if _is_wasteful(matmul, tile) or objection(matmul, tile, target):
             continue
         down, along = hopper_cost.tile_counts(matmul, tile)
@@ -127,6 +128,15 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[TileConfig]:
                 least = shared_memory(matmul, config)
                 more = (room - least) // (shared_memory(matmul, replace(config, stages=3)) - least)
                 yield replace(config, stages=min(2 + more, _MOST_STAGES))
+
+
+def _unrolls(matmul: Matmul, tile: TileConfig) -> tuple[int, ...]:
+    """Unrolling hides the K loop's own work behind promotion.
+
+    But where some of a tile's sums are provably never stored, it makes ptxas serialise the MMAs.
+    """
+    columns = static(matmul.m if tile.swap else matmul.n)
+    return (2, 4) if matmul.promotes and (columns is None or columns >= tile.columns) else (1,)
 
 
 def _is_wasteful(matmul: Matmul, tile: TileConfig) -> bool:
