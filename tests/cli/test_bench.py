@@ -64,7 +64,11 @@ def test_candidates_take_turns_and_the_median_ignores_warming_up():
 
     replays = {"a": replay("a", iter([99, 99, 1, 50, 2])), "b": replay("b", iter([99, 99, 7, 5, 6]))}
     assert timing.compare(replays, rounds=3) == {"a": 2, "b": 6}
-    assert "".join(order) == "ab" + "ba" + "ab" + "ba" + "ab"
+    assert "".join(order) == "ab" * 5
+
+    order.clear()
+    timing.compare({name: replay(name, iter([1] * 6)) for name in "abc"}, rounds=4)
+    assert len({"".join(order[at : at + 3]) for at in range(0, 18, 3)}) == 6  # every order, once
 
 
 @pytest.mark.parametrize("nbytes", [10**6, 16 * 10**6, 149 * 10**6, 10**9])

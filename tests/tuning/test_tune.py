@@ -41,7 +41,10 @@ def alive(processes):
 
 
 def test_runs_share_a_folder_lose_nothing_when_stopped_and_resume(records, capsys):
-    code = "import tvm_fp8.cli as c, tvm_fp8.tuning.builder as b; b.cores = lambda: 1; exit(c.main())"
+    code = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job ignores it
+        "import tvm_fp8.cli as c, tvm_fp8.tuning.builder as b; b.cores = lambda: 1; exit(c.main())"
+    )
     command = [sys.executable, "-c", code, *COMMAND, "64"]
     interrupted, killed = runs = [
         subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) for _ in range(2)
