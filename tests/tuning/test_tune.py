@@ -41,8 +41,8 @@ def alive(processes):
 
 
 def test_runs_share_a_folder_lose_nothing_when_stopped_and_resume(records, capsys):
-    code = (
-        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job ignores it
+    code = (  # a background job starts with SIGINT ignored
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "import tvm_fp8.cli as c, tvm_fp8.tuning.builder as b; b.cores = lambda: 1; exit(c.main())"
     )
     command = [sys.executable, "-c", code, *COMMAND, "64"]
