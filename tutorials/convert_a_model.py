@@ -1,7 +1,7 @@
 """Converts a sentence-embedding model to FP8, and compares its embeddings with float32's.
 
 It downloads sentence-transformers/all-MiniLM-L6-v2 (90 MB) from Hugging Face, and runs on the GPU if there is
-one. It needs `pip install 'tvm-fp8[torch]' transformers`.
+one. It needs `pip install ".[torch]" transformers`.
 """
 
 import torch

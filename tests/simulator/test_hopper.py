@@ -18,6 +18,7 @@ CASES = {
     "blocks": (spec(n=136, **BLOCKS, **BF16), replace(SMALL, cluster=2, across=True)),
     "held_panels": (spec(n=256, k=1168, **FAST, **BF16), TileConfig(n=256, stages=4)),
     "split_k": (spec(n=64, k=1168, **ROWS), replace(SMALL, n=16, warpgroups=1, swap=True, split_k=2)),
+    "one_row": (spec(n=136, k=272, m=1), TileConfig(n=8, warpgroups=1, stages=20, swap=True)),
     "contiguous": (spec(n=64, grouping="contiguous", groups=3, **BLOCKS, **BF16), SMALL),
 }
 
@@ -25,7 +26,7 @@ CASES = {
 def simulate(name, checks=()):
     gemm, config = CASES[name]
     func = lowered(scheduled(gemm, config).mod, with_multiprocessors(HOPPER, config.cluster))
-    inputs, expected = problem(gemm, 20 if config.swap else 260)
+    inputs, expected = problem(gemm, gemm.m or (20 if config.swap else 260))
     out, findings = Simulation(func, [*inputs, poison(expected.shape, gemm.out_dtype)]).run(checks)
     return out, expected, findings
 
