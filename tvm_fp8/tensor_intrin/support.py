@@ -38,6 +38,9 @@ instruction by the target and the operands' dtypes; [Tensorizing by hand](intrin
 | {SIMULATED} | It assembles, and whole lowered kernels were checked on a CPU model of the instruction |
 | {ASSEMBLED} | The assembler accepts it, and no more is known |
 
+A level belongs to an instruction. Every FP8 wgmma row and every NVIDIA `mma` row marked "run" was run; of the
+`tcgen05` rows, a sample of widths and pairings was simulated, covering each format and each form.
+
 A name is the family, the shape, the formats of A and B, and perhaps a modifier. `satfinite` stops integer
 sums at int32's ends; it is never picked unasked. `widen` keeps FP8 in memory and converts it, exactly, in
 registers for the 16-bit instruction: this serves cards with no FP8 tensor cores, and 16-bit activations
