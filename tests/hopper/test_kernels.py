@@ -25,6 +25,7 @@ from tvm_fp8.targets import Feature
 on_hopper = pytest.mark.gpu.with_args(Feature.WGMMA)
 BF16, DEEP = {"out_dtype": "bfloat16"}, {"n": 2120, "k": 1168}
 NARROW = TileConfig(n=16, warpgroups=1, swap=True, prefetch=4)
+PING_PONG = TileConfig(warpgroups=1, ping_pong=True)
 
 CASES = {
     "fast": (spec(**FAST), TileConfig(n=256, cluster=2)),
@@ -52,6 +53,15 @@ CASES = {
     "split_k": (spec(k=1168, **FAST, **ROWS, **BF16), TileConfig(split_k=4)),
     "split_k_few_owners": (spec(k=1168, **ROWS), replace(NARROW, split_k=3)),
     "split_k_blocks": (spec(**BLOCKS), replace(NARROW, n=64, waves=2, split_k=2)),
+    "ping_pong": (
+        spec(**DEEP, **FAST, **ROWS, **BF16, bias="bfloat16"),
+        replace(PING_PONG, n=192, waves=2, stages=5, cluster=2),
+    ),
+    "ping_pong_shallow": (spec(n=2120, k=16, **FAST), replace(PING_PONG, n=40, stages=3)),
+    "ping_pong_groups": (
+        spec(**DEEP, grouping="contiguous", groups=4, **ROWS, **FAST, **BF16),
+        replace(PING_PONG, cluster=2, across=True),
+    ),
     "batched": (spec(grouping="batched", groups=3, **ROWS), TileConfig(n=64, split_k=2)),
     "masked": (spec(grouping="masked", groups=4, **BLOCKS, **BF16), TileConfig(cluster=2, across=True)),
     "masked_swapped": (spec(grouping="masked", groups=4, **ROWS), NARROW),

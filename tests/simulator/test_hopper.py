@@ -17,6 +17,10 @@ CASES = {
     "multicast": (spec(n=72, **FAST, **ROWS, **BF16, b_dtype=E5M2), replace(SMALL, cluster=2)),
     "blocks": (spec(n=136, **BLOCKS, **BF16), replace(SMALL, cluster=2, across=True)),
     "held_panels": (spec(n=256, k=1168, **FAST, **BF16), TileConfig(n=256, stages=4)),
+    "ping_pong": (
+        spec(n=72, **FAST, **ROWS, **BF16),
+        replace(SMALL, warpgroups=1, cluster=2, ping_pong=True),
+    ),
     "split_k": (spec(n=64, k=1168, **ROWS), replace(SMALL, n=16, warpgroups=1, swap=True, split_k=2)),
     "one_row": (spec(n=136, k=272, m=1), TileConfig(n=8, warpgroups=1, stages=20, swap=True)),
     "contiguous": (spec(n=64, grouping="contiguous", groups=3, **BLOCKS, **BF16), SMALL),

@@ -103,8 +103,8 @@ def objection(matmul: Matmul, config: Tcgen05Config, target: Target) -> str | No
         return "`pair`, `weight_stationary` and MX scales exclude each other"
     if config.n not in widths:
         return f"n must be one of {', '.join(map(str, widths))}"
-    if (config.warpgroups, config.waves, config.wide) != (1, 1, 1):
-        return "warpgroups, waves and wide must be 1"
+    if (config.warpgroups, config.waves, config.wide) != (1, 1, 1) or config.ping_pong:
+        return "warpgroups, waves and wide must be 1, with no ping_pong"
     if config.pair and (config.cluster != 2 or config.across):
         return "a pair is a cluster of 2, one below the other"
     if microscaled and config.split_k > 1:

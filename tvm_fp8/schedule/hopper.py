@@ -61,12 +61,13 @@ def objection(matmul: Matmul, config: TileConfig, target: Target) -> str | None:
         return problem
     if config.warpgroups > max(budget.REBALANCED):
         return f"a block has registers for at most {max(budget.REBALANCED)} warpgroups"
-    if (needed := registers(matmul, config)) > (there := budget.thread_registers(config.warpgroups)):
+    warpgroups = config.warpgroups + config.ping_pong
+    if (needed := registers(matmul, config)) > (there := budget.thread_registers(warpgroups)):
         return f"a thread needs {needed} registers and has {there}: lower n or waves"
     # ptxas sizes each instruction by what a thread has at launch, before setmaxnreg gives it more.
-    at_launch = budget.REGISTER_FILE // ((config.warpgroups + 1) * WARPGROUP_THREADS)
+    at_launch = budget.REGISTER_FILE // ((warpgroups + 1) * WARPGROUP_THREADS)
     if config.n // 2 + budget.OVERHEAD_REGISTERS > at_launch:
-        return f"{config.warpgroups} warpgroups have too few registers for n = {config.n}"
+        return f"{warpgroups} warpgroups have too few registers for n = {config.n}"
     if (needed := shared_memory(matmul, config)) > (there := architecture(target).shared_memory):
         return f"it needs {needed} bytes of shared memory and has {there}: use fewer stages or a smaller tile"
     return None
@@ -82,7 +83,9 @@ def shared_memory(matmul: Matmul, config: TileConfig) -> int:
     rows, columns = config.rows(wgmma.M), config.columns * matmul.parts
     each_stage, once = tiles.staged_inputs(matmul, config, wgmma.M)
     inbox = rows * config.n // tiles.owners(config) * config.split_k * 4 if config.split_k > 1 else 0
-    panels = 0 if config.swap and not matmul.transposed else config.warpgroups * _PANEL_SLOT
+    panels = (
+        0 if config.swap and not matmul.transposed else (config.warpgroups + config.ping_pong) * _PANEL_SLOT
+    )
     return config.stages * ((rows + columns) * K_TILE + each_stage) + once + inbox + panels + _BARRIERS
 
 

@@ -4,7 +4,7 @@ Only the MMA is tensorized. Copies, promotion and the epilogue stay ordinary loo
 that without `tensorize` the same schedule runs on the CPU.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -43,6 +43,7 @@ class TileConfig:
     unroll: int = 1  # of the loop over K tiles
     prefetch: int = 0  # K tiles of B that start towards L2 while the previous kernel still runs
     wide: int = 1  # the fragments that a warpgroup holds side by side
+    ping_pong: bool = field(default=False, kw_only=True)  # a second warpgroup takes every other tile
 
     def rows(self, instruction_rows: int) -> int:
         return self.warpgroups * self.waves * instruction_rows
@@ -71,6 +72,8 @@ def objection(matmul: Matmul, config: TileConfig) -> str | None:
         return "with block scales, split_k must divide the number of blocks of K"
     if config.wide > 1 and (config.split_k > 1 or config.swap or matmul.sequel.peak):
         return "`wide` goes with neither swap, split-K nor a fused quantizer"
+    if config.ping_pong and (config.warpgroups > 1 or config.split_k > 1 or matmul.promotes):
+        return "`ping_pong` needs warpgroups=1, no split-K, and fast accumulation with no block scales"
     if matmul.sequel.gate and config.split_k > 1:
         return "a gate cannot follow split-K"
     if matmul.sequel.peak and (config.n != QUANTIZER_BLOCK or config.swap or config.split_k > 1):
@@ -210,6 +213,7 @@ class _Scheduler:
         self.marks = [
             (self.k_tiles, marks.STAGES, config.stages),
             (self.k_tiles, marks.UNROLL, config.unroll),
+            *[(self.k_tiles, marks.PING_PONG, 1)] * config.ping_pong,
             (warpgroup, marks.WARPGROUP, 1),
         ]
 

@@ -48,14 +48,15 @@ def _bind(nest: Stmt, target: Any) -> Kernel:
         return max((int(x.extent) for x in find(nest, tirx.For) if mark in x.annotations), default=1)
 
     rank, warpgroup, thread = (tirx.Var(name, "int32") for name in ("rank", "warpgroup", "thread"))
-    cluster = extent(marks.CLUSTER)
+    cluster, warpgroups = extent(marks.CLUSTER), extent(marks.WARPGROUP)
+    ping_pong = any(marks.value(loop, marks.PING_PONG, 0) for loop in find(nest, tirx.For))
 
     def on_loop(loop: Any) -> Stmt:
         if marks.has(loop, marks.CLUSTER):
             body = substitute(loop.body, {loop.loop_var: rank})
             return when(rank < int(loop.extent) if int(loop.extent) < cluster else None, body)
         if marks.has(loop, marks.WARPGROUP):
-            return substitute(loop.body, {loop.loop_var: warpgroup})
+            return substitute(loop.body, {loop.loop_var: 0 if ping_pong else warpgroup})
         if any(mark in loop.annotations for mark in marks.ALL):
             return loop
         return seq(*[substitute(loop.body, {loop.loop_var: at}) for at in range(int(loop.extent))])
@@ -63,7 +64,7 @@ def _bind(nest: Stmt, target: Any) -> Kernel:
     buffers = tuple(s.buffer for s in find(nest, tirx.AllocBuffer))
     body = rewrite(rewrite(nest, tirx.AllocBuffer, lambda _: seq()), tirx.For, on_loop)
     row = INSTRUCTIONS[calls(nest, MMA_ASYNC)[0].args[0].value]
-    return Kernel(rank, warpgroup, thread, cluster, extent(marks.WARPGROUP), buffers, body, target, row)
+    return Kernel(rank, warpgroup, thread, cluster, warpgroups + ping_pong, buffers, body, target, row)
 
 
 def _unguard_registers(loop: Any) -> Stmt:

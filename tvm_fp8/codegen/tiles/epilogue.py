@@ -68,7 +68,7 @@ def overlap_epilogue(kernel: Kernel) -> Kernel:
 
 
 def _can_hold(kernel: Kernel, stores: list[Any]) -> bool:
-    if kernel.has_tensor_memory:  # the next tile's MMAs do not wait for these threads
+    if kernel.has_tensor_memory or kernel.ping_pong:  # the next tile's MMAs do not wait for these threads
         return False
     (k_loop,) = kernel.loops(marks.STAGES)
     words = sum(int(ops.target_of(store.args[0]).source.shape[0]) for store in stores)

@@ -110,6 +110,11 @@ class Kernel:
         return self.instruction.family == tcgen05.FAMILY
 
     @property
+    def ping_pong(self) -> bool:
+        """Whether each warpgroup has tiles of its own."""
+        return any(marks.value(loop, marks.PING_PONG, 0) for loop in self.loops(marks.STAGES))
+
+    @property
     def issued_for(self) -> int:
         """The blocks that one MMA serves."""
         return 2 if self.instruction.modifier == tcgen05.PAIR else 1

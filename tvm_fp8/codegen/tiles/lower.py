@@ -19,6 +19,7 @@ from .microscaling import fold_scales, join_blocks
 from .nibbles import order_nibbles
 from .ordering import order_mmas
 from .persistent import make_persistent
+from .ping_pong import alternate_tiles
 from .roles import specialise_warps
 from .stages import pipeline_stages
 from .tensor_memory import use_tensor_memory
@@ -39,6 +40,7 @@ def tile_passes() -> list[Any]:
         pipeline_stages,
         overlap_epilogue,
         specialise_warps,
+        alternate_tiles,
         make_persistent,
         plan_arena,
     )

@@ -9,6 +9,7 @@ BAND = "fp8.band"  # on the last tile loop but one: walk the tiles in bands of t
 CLUSTER = "fp8.cluster"  # its iterations are the blocks of a cluster
 STAGES = "fp8.stages"  # the loop over K tiles, pipelined through this many stages of shared memory
 UNROLL = "fp8.unroll"  # on that loop: how far to unroll it
+PING_PONG = "fp8.ping_pong"  # on that loop: a second warpgroup takes every other tile
 WARPGROUP = "fp8.warpgroup"  # its iterations are the warpgroups that compute
 FRAGMENT = "fp8.fragment"  # on the row loop and the column loop of one accumulator fragment
 COPY = "fp8.copy"  # on each loop of a copy from global to shared memory

@@ -45,7 +45,7 @@ def pipeline_stages(kernel: Kernel) -> Kernel:
     }
     ahead = any(buffer in fetched for buffer, _ in accesses(k_loop))
     ahead |= kernel.has_tensor_memory  # its K loop runs beside the previous tile's epilogue
-    return _pipeline(kernel, tile_loop.loop_var, "tile", 1 + ahead, COMPUTE)
+    return _pipeline(kernel, tile_loop.loop_var, "tile", (1 + ahead) * (1 + kernel.ping_pong), COMPUTE)
 
 
 class Ring:
@@ -129,7 +129,8 @@ def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str) -> 
         start, consumers = in_role(ISSUE, ring.start()), ring.blocks
     else:
         readers, after = _read(ring, loop, others, set(filled))
-        start, consumers, ends = ring.start(), kernel.warpgroups * kernel.warps * ring.blocks, []
+        warps = kernel.warps if kernel.ping_pong else kernel.warpgroups * kernel.warps
+        start, consumers, ends = ring.start(), warps * ring.blocks, []
 
     def on_loop(x: Any) -> Stmt:
         parts = statements(x.body)

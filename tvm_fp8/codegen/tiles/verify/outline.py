@@ -13,7 +13,7 @@ from ....tensor_intrin.ops import MMA_ASYNC
 from ....tensor_intrin.table import INSTRUCTIONS
 from .. import budget, marks
 from ..kernel import MOST_CLUSTER, Nest, analyzer_for, calls
-from ..marks import CLUSTER, COPY, FRAGMENT, STAGES, TILE, WARPGROUP
+from ..marks import CLUSTER, COPY, FRAGMENT, PING_PONG, STAGES, TILE, WARPGROUP
 
 _MOST_UNROLLED = 64
 _ORDER = (TILE, CLUSTER, STAGES, WARPGROUP)
@@ -51,6 +51,9 @@ class Outline:
             CLUSTER: self._extent(CLUSTER, MOST_CLUSTER),
             WARPGROUP: self._extent(WARPGROUP, most_warpgroups),
         }
+        if marks.value(self.k_loop, PING_PONG, 0):
+            alone = self.extents[WARPGROUP] == 1 and self.row.family != tcgen05.FAMILY
+            require(alone, (self.k_loop,), f'"{PING_PONG}" goes with wgmma, and tiles of one warpgroup')
         for path, _ in (*self.mmas, *self.fragments):
             self._check_order(path)
             self._check_threads(path)
