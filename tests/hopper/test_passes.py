@@ -19,6 +19,8 @@ KERNELS = {
     "blocks": (spec(**LARGE, **BLOCKS), TileConfig(n=192)),
     "waves": (spec(**LARGE, **ROWS), TileConfig(waves=2)),
     "split": (spec(**LARGE), TileConfig(n=32, warpgroups=1, swap=True, split_k=4)),
+    "contiguous": (spec(**LARGE, **BLOCKS, grouping="contiguous", groups=4), TileConfig()),
+    "ping_pong": (spec(**LARGE, **FAST, **ROWS), TileConfig(warpgroups=1, waves=2, ping_pong=True)),
     "grouped": (spec(**LARGE, grouping="masked", groups=4), TileConfig()),
 }
 
@@ -73,6 +75,12 @@ def test_only_the_operand_that_a_cluster_shares_is_multicast():
     assert {ops.target_of(x.args[1]).source.name: int(x.args[4]) for x in loads} == {"a": 1, "b": 2}
 
 
+@pytest.mark.parametrize("name", ["blocks", "contiguous"])
+def test_the_copy_engine_fetches_the_scales_of_each_k_tile(name):
+    loads = calls(after("LowerCopies", name).body, ops.LOAD_TILE)
+    assert {ops.target_of(x.args[1]).source.name for x in loads} == {"a", "b", "scale_a"}
+
+
 def test_each_fragment_becomes_one_threads_registers():
     sums = [x for x in after("DistributeFragments", "waves").buffers if x.name.startswith("sum")]
     assert [int(x.shape[0]) for x in sums] == [64] * 3  # two running sums, and one partial sum for both
@@ -107,6 +115,14 @@ def test_each_role_keeps_only_its_own_steps():
     assert steps(role(kernel, "load")) == "wait fence_proxy expect load_tile"
     assert steps(role(kernel, "fetch")) == "wait arrive"
     assert "load_tile" not in steps(role(kernel, "compute"))
+
+
+def test_a_warpgroup_hands_over_before_its_mmas_end_and_touches_no_barrier_of_the_others_tile():
+    kernel = after("AlternateTiles", "ping_pong")
+    turn = role(kernel, "compute").body.seq[-2].body.body.seq[0]
+    assert kernel.warpgroups == 2
+    assert steps(turn.then_case).startswith("wait mma_begin mma mma_commit mma_wait release mma_wait release")
+    assert steps(turn.else_case) == ""
 
 
 def test_only_prefetches_precede_the_wait_for_the_previous_kernel():

@@ -1,6 +1,6 @@
 """Gives each copy into shared memory to the copy engine if it can take it, else to one spare warp."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 from typing import Any
@@ -115,7 +115,8 @@ def lower_copies(kernel: Kernel) -> Kernel:
             return _load_operand(kernel, nest, analyzer, nest.buffer in halved)
         if loop.loop_var not in each_k_tile:
             return _fetch(kernel, nest, asynchronous=False)
-        box = source_box(nest, 1, analyzer) if prod(nest.extents[:-1]) == 1 else None
+        # What a copy's own guards skip is undefined, so the engine may fill that too.
+        box = source_box(replace(nest, guards=()), 1, analyzer) if prod(nest.extents[:-1]) == 1 else None
         if box is None:
             return _fetch(kernel, nest, asynchronous=True)
         buffer, skipped, loads = _load_row(nest, box, analyzer)
