@@ -80,7 +80,9 @@ def measure(case: Case, with_peers: bool = True) -> Result:
             error = float(abs(candidate.read(sets[0], result) - expected).max() / abs(expected).max())
         if not error <= contest.tolerance:
             raise Error(f"the result is wrong by {error:.2g} of its largest value")
-        del result  # Relax's pool must have this memory back, for it cannot allocate during a capture
+        # Relax's pool cannot grow during a capture, and its machine holds one result while it makes the next.
+        del result
+        candidate.run(sets[0])
         return error, contest.replay([functools.partial(candidate.run, operands) for operands in turns])
 
     error, ours = checked(contest.ours)
