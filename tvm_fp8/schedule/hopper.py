@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 from tvm import s_tir
 from tvm.target import Target
 
-from .._ir import static
+from .._ir import itemsize, static
 from ..codegen.tiles import budget
 from ..codegen.tiles.kernel import WARPGROUP_THREADS
 from ..errors import Error
@@ -21,14 +22,20 @@ from .tiles import K_TILE, TileConfig
 
 _ROWS = {(row.shape.n, row.a.dtype, row.b.dtype): row for row in wgmma.ROWS}
 _MOST_STAGES = 20
-_FRAGMENT_GRIDS = ((1, 1, 1), (2, 1, 1), (3, 1, 1), (2, 2, 1), (2, 1, 2))  # warpgroups, waves, wide
+_FRAGMENT_GRIDS: tuple[dict[str, Any], ...] = (
+    *({"warpgroups": count} for count in (1, 2, 3)),
+    {"waves": 2},
+    {"wide": 2},
+    *({"warpgroups": 1, "waves": waves, "ping_pong": True} for waves in (1, 2, 3)),
+)
+_BANDS = (8, 16, 32, 4)
+_FINALISTS = 16  # the tilings that the heuristic tries with every band
 _SPLITS = (2, 3, 4, 6, 8)
 _PANEL_SLOT = wgmma.M * 128  # the least that a warpgroup's stores need
 _BARRIERS = 1024
 _FEW_ROWS = 256  # up to here, reading B is what takes the time
 _MOST_SWAPPED = 64
 _MOST_SPLIT = 144  # wider tiles spill while they add the parts
-_MOST_SUMS = 160  # a thread; with more, the epilogue spills
 
 
 def accepts(matmul: Matmul, target: Target) -> bool:
@@ -94,7 +101,7 @@ def space(matmul: Matmul, target: Target) -> list[TileConfig]:
     configs = []
     for tiling in tilings(matmul, target):
         depths = sorted({tiling.stages, max(tiling.stages - 1, 2)})
-        bands = (tiling.band,) if hopper_cost.tile_counts(matmul, tiling)[0] <= 4 else (4, 8, 16)
+        bands = _bands(matmul, tiling)
         prefetches = (0, 2, 4) if tiling.prefetch else (0,)
         for stages, band, unroll, prefetch in product(depths, bands, _unrolls(matmul, tiling), prefetches):
             configs.append(replace(tiling, stages=stages, band=band, unroll=unroll, prefetch=prefetch))
@@ -105,8 +112,8 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[TileConfig]:
     """The tile shapes and clusters that fit and are not plainly wasteful, with as many stages as fit."""
     room, sms = architecture(target).shared_memory, multiprocessors(target)
     usual = TileConfig(stages=2, prefetch=4 * (matmul.rows <= _FEW_ROWS))
-    for swap, n, (warpgroups, waves, wide) in product((False, True), wgmma.WIDTHS, _FRAGMENT_GRIDS):
-        tile = replace(usual, swap=swap, n=n, warpgroups=warpgroups, waves=waves, wide=wide)
+    for swap, n, grid in product((False, True), wgmma.WIDTHS, _FRAGMENT_GRIDS):
+        tile = replace(usual, swap=swap, n=n, **grid)
         tile = replace(tile, unroll=_unrolls(matmul, tile)[-1])
         if _is_wasteful(matmul, tile) or objection(matmul, tile, target):
             continue
@@ -118,7 +125,7 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[TileConfig]:
             for x in (False, True)
             if c <= (along if x else down)
         ]
-        if waves * wide == 1 and n <= _MOST_SPLIT:
+        if tile.waves * tile.wide == 1 and n <= _MOST_SPLIT:
             splits = [
                 x
                 for x in _SPLITS
@@ -127,10 +134,16 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[TileConfig]:
             ]
             options += [replace(tile, split_k=x) for x in splits]
         for config in options:
-            if not objection(matmul, config, target):
+            if not objection(matmul, config, target) and not _has_no_second_tile(matmul, config, sms):
                 least = shared_memory(matmul, config)
                 more = (room - least) // (shared_memory(matmul, replace(config, stages=3)) - least)
                 yield replace(config, stages=min(2 + more, _MOST_STAGES))
+
+
+def _bands(matmul: Matmul, tile: TileConfig) -> list[int]:
+    """One band that covers every row is enough."""
+    down, _ = hopper_cost.tile_counts(matmul, tile)
+    return [band for band in _BANDS if band == tile.band or down > max(band // 2, 4)]
 
 
 def _unrolls(matmul: Matmul, tile: TileConfig) -> tuple[int, ...]:
@@ -142,18 +155,30 @@ def _unrolls(matmul: Matmul, tile: TileConfig) -> tuple[int, ...]:
     return (2, 4) if matmul.promotes and (columns is None or columns >= tile.columns) else (1,)
 
 
+def _has_no_second_tile(matmul: Matmul, config: TileConfig, multiprocessors: int) -> bool:
+    return config.ping_pong and hopper_cost.tiles(matmul, config) * config.cluster <= multiprocessors
+
+
 def _is_wasteful(matmul: Matmul, tile: TileConfig) -> bool:
     rows, columns = (matmul.columns, matmul.rows) if tile.swap else (matmul.rows, matmul.columns)
     too_large = tile.columns - 8 * tile.wide >= max(columns, 1) or tile.rows(wgmma.M) - wgmma.M >= max(
         rows, 1
     )
-    too_small = tile.n < min(columns, 96 if tile.wide > 1 else 32)
+    too_small = tile.n < min(columns, 96 if tile.wide > 1 or tile.ping_pong else 32)
     if tile.swap:  # it is stored value by value; and a group that overflows it reads B again
         awkward = tile.waves * tile.n > _MOST_SWAPPED or matmul.rows > (32 if matmul.grouped else _FEW_ROWS)
     else:  # an odd width makes a narrow panel
         awkward = tile.n % 16 > 0 and 64 < tile.n < columns
-    spills = tile.waves * tile.columns * matmul.parts // 2 > _MOST_SUMS
+    spills = tile.waves * tile.columns * matmul.parts // 2 > _most_sums(matmul, tile)
     return too_large or too_small or awkward or spills
+
+
+def _most_sums(matmul: Matmul, tile: TileConfig) -> int:
+    """A thread. With more, the epilogue spills."""
+    if not tile.ping_pong:
+        return 160
+    plain = len(matmul.vectors) <= 3 and itemsize(matmul.out_dtype) > 1 and matmul.parts == 1
+    return 192 if plain and not (matmul.grouped or matmul.has_heavy_tail or matmul.sequel.peak) else 128
 
 
 def estimate(matmul: Matmul, config: TileConfig, target: Target) -> float:
@@ -166,7 +191,8 @@ def heuristic(matmul: Matmul, target: Target) -> TileConfig:
     def cost(config: TileConfig) -> tuple[int, float]:
         return len(tiles.repacked(matmul, config, wgmma.M)), hopper_cost.microseconds(matmul, config, sms)
 
-    return min(tilings(matmul, target), key=cost)
+    best = sorted(tilings(matmul, target), key=cost)[:_FINALISTS]
+    return min((replace(tile, band=band) for tile in best for band in _bands(matmul, tile)), key=cost)
 
 
 FAMILY = Family("wgmma", TileConfig, accepts, space, heuristic, apply, objection, estimate)

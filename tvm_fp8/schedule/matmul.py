@@ -9,7 +9,20 @@ import tvm
 from tvm import tirx
 
 from .._blocks import Stage, is_private, is_temporary, plain_stages, spans
-from .._ir import Expr, Load, dtype_of, find, is_zero, itemsize, only_clips, static, uses, zero_filled
+from .._ir import (
+    Call,
+    Expr,
+    Load,
+    dtype_of,
+    find,
+    is_zero,
+    itemsize,
+    only_clips,
+    op_name,
+    static,
+    uses,
+    zero_filled,
+)
 from ..codegen.tiles.copies import row_unit
 from ..errors import Error
 from .sequel import Sequel, recognize_sequel
@@ -91,6 +104,18 @@ class Matmul:
     def transposed(self) -> bool:
         """Whether the fused output's contiguous axis is not N."""
         return self._tail_loads[1]
+
+    @cached_property
+    def has_heavy_tail(self) -> bool:
+        """Whether it divides, calls a function or reads a second matrix."""
+        if not self.tail:
+            return False
+        value = self._tail_loads[0]
+        others = {x.source for x in find(value, Load)} - {self.total.output, self.tail[-1].output}
+        vectors = sum(not vector.each_block for vector in self.vectors)
+        divides = find(value, tirx.Div, lambda x: not isinstance(x.b, tirx.FloatImm))
+        calls = find(value, Call, lambda x: not op_name(x).endswith("if_then_else"))
+        return len(others) > vectors or bool(divides or calls)
 
     @cached_property
     def vectors(self) -> list[Vector]:
