@@ -54,10 +54,10 @@ CASES = {
     "split_k_few_owners": (spec(k=1168, **ROWS), replace(NARROW, split_k=3)),
     "split_k_blocks": (spec(**BLOCKS), replace(NARROW, n=64, waves=2, split_k=2)),
     "ping_pong": (
-        spec(**DEEP, **FAST, **ROWS, **BF16, bias="bfloat16"),
-        replace(PING_PONG, n=192, waves=2, stages=5, cluster=2),
+        spec(**DEEP, **FAST, **ROWS, **BF16),
+        replace(PING_PONG, n=176, waves=2, stages=5, cluster=2),
     ),
-    "ping_pong_shallow": (spec(n=2120, k=16, **FAST), replace(PING_PONG, n=40, stages=3)),
+    "ping_pong_shallow": (spec(n=2120, k=16, **FAST, bias="float32"), replace(PING_PONG, n=40, stages=3)),
     "ping_pong_groups": (
         spec(**DEEP, grouping="contiguous", groups=4, **ROWS, **FAST, **BF16),
         replace(PING_PONG, cluster=2, across=True),

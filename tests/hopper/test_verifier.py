@@ -54,6 +54,8 @@ def by_hand(fault="", stages=2, warpgroups=2, k_steps=4):
     marks += [(tile_row, "fp8.tile")] * (fault != "no tiles")
     for loop, mark in marks:
         sch.annotate(loop, mark, 1)
+    if fault == "crowded ping-pong":
+        sch.annotate(k_tile, "fp8.ping_pong", 1)
     if stages:
         sch.annotate(k_tile, "fp8.stages", stages)
     sch.tensorize(i, tvm_fp8.tensor_intrin.get_intrin("wgmma_m64n128k32_e4m3_e4m3"))
@@ -72,6 +74,7 @@ def test_the_schedule_without_a_fault_builds():
         ({"fault": "unmarked copy"}, 'loop ax1.*marked "fp8.copy"'),
         ({"fault": "low fragment"}, "loop ax0_0.*1 to 3 iterations"),
         ({"fault": "columns first"}, "loop j_1_init.*64 rows, outermost"),
+        ({"fault": "crowded ping-pong"}, "loop k_0.*tiles of one warpgroup"),
         ({"fault": "one warpgroup"}, 'loop ax0_1.*"fp8.warpgroup" loop of 2'),
         ({"fault": "no tiles"}, 'loop i_0.*marked "fp8.tile"'),
         ({"stages": 0}, 'exactly one loop must be marked "fp8.stages"'),
@@ -128,6 +131,7 @@ def test_mixed_variants_are_refused():
     ("config", "message"),
     [
         (TileConfig(n=20), "multiple of 8"),
+        (TileConfig(warpgroups=1, ping_pong=True), "ping_pong.*fast accumulation"),
         (TileConfig(n=256), "registers.*lower n"),
         (TileConfig(stages=9), "shared memory.*fewer stages"),
         (TileConfig(stages=1), "at least 2 stages"),

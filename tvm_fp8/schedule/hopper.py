@@ -177,8 +177,10 @@ def _most_sums(matmul: Matmul, tile: TileConfig) -> int:
     """A thread. With more, the epilogue spills."""
     if not tile.ping_pong:
         return 160
-    plain = len(matmul.vectors) <= 3 and itemsize(matmul.out_dtype) > 1 and matmul.parts == 1
-    return 192 if plain and not (matmul.grouped or matmul.has_heavy_tail or matmul.sequel.peak) else 128
+    fused = matmul.has_heavy_tail or matmul.sequel.gate or matmul.sequel.peak
+    if fused or matmul.grouped or itemsize(matmul.out_dtype) == 1:
+        return 128
+    return 192 if sum(vector.axis == 1 for vector in matmul.vectors) <= 1 else 160
 
 
 def estimate(matmul: Matmul, config: TileConfig, target: Target) -> float:

@@ -49,8 +49,7 @@ class Weights:
     per_stalled_output: float = 0.011  # where it cannot wait in registers
     per_scattered_output: float = 0.205  # where it is stored transposed
     per_heavy_output: float = 0.12  # where it takes an activation or a residual
-    per_lone_output: float = 0.00579  # where one warpgroup of a ping-pong pair stores it
-    hand_over: float = 1040  # from one of that pair to the other
+    hand_over: float = 1040  # what an epilogue still costs in ping-pong
     exchange: float = 2.48
     per_exchanged: float = 0.265
     crowded: float = 0.00408  # the slowdown where blocks may double up on a multiprocessor
@@ -154,7 +153,7 @@ def _step(matmul: Matmul, config: TileConfig, active: float, w: Weights) -> floa
 def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> float:
     outputs = config.rows(wgmma.M) * config.columns
     stalls = matmul.promotes or config.waves * config.columns > wgmma.WIDTHS[-1]
-    each = w.per_output + (w.per_lone_output if config.ping_pong else w.per_stalled_output * stalls)
+    each = w.per_output + w.per_stalled_output * (stalls and not config.ping_pong)
     each += w.per_scattered_output * config.swap
     each += w.per_heavy_output * matmul.has_heavy_tail * (1 + config.ping_pong)
     exchange = w.exchange + w.per_exchanged * outputs if config.split_k > 1 else 0
