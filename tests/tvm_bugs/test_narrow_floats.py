@@ -27,6 +27,11 @@ def test_casts_of_constants_fold_without_rounding():
     assert simplify(tirx.Cast("float32", tirx.Cast(E4M3, tirx.const(17.0)))).value == 17
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"])
+def test_the_lowest_value_is_zero(dtype):
+    assert tirx.min_value(dtype).value == 0
+
+
 def test_floats_are_simplified_as_if_there_were_no_nan():
     x = tirx.Var("x", "float32")
     assert simplify(x - x).value == 0

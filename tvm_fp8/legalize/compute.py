@@ -15,6 +15,7 @@ from tvm.tirx import Select
 from .._ir import Call, Expr, Load, Var, op_name, rewrite
 from ..formats import FORMATS
 from . import software
+from .maxima import start_maxima_low
 from .support import emulated_types
 from .tables import TABULATED, look_up
 from .values import (
@@ -59,7 +60,7 @@ def legalize_compute(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return _call(node, emulated)
         return _binary(node) if element_of(node.a) in emulated else node
 
-    func = _widen_scalar_parameters(func)
+    func = _widen_scalar_parameters(start_maxima_low(func))
     return func.with_body(rewrite(func.body, (tirx.Cast, Call, *BINARY), rule))
 
 

@@ -15,6 +15,7 @@ from ... import compiler
 from ..._blocks import plain_stages
 from ...codegen import build
 from ...errors import Error
+from ...legalize.maxima import pool_paddings
 from ...legalize.values import formats_in
 from ...schedule.matmul import recognize
 from ...schedule.normalize import normalize
@@ -38,8 +39,9 @@ class DlightRule(dlight.ScheduleRule):
                 return None
             if target.kind.name != "llvm":
                 refuse_slow_matmuls(func)
-                if any(stage.reduction_axes for stage in plain_stages(func)):
-                    return None  # dlight spreads a reduction over threads, and we do not
+                # dlight spreads a reduction over threads, and we do not. But it inlines a pool's padding.
+                if any(stage.reduction_axes for stage in plain_stages(func)) and not pool_paddings(func):
+                    return None
         (scheduled,) = compiler.scheduled_with_choices(func, target, self._sources)[0].functions.values()
         symbol = func.attrs.get("global_symbol")
         scheduled = scheduled if symbol else scheduled.without_attr("global_symbol")
