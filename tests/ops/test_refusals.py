@@ -5,7 +5,7 @@ import pytest
 from gemm_oracle import E4M3, integers, poison, product
 from places import Place
 
-from tvm_fp8 import Error, gemm, grouped_gemm, swiglu_gemm, warm
+from tvm_fp8 import Error, gemm, grouped_gemm, quantize, swiglu_gemm, warm
 
 A, B = integers((5, 32)), integers((8, 32))
 EXPERTS, OFFSETS = np.stack([B, B]), np.int32([0, 2, 5])
@@ -78,6 +78,18 @@ def test_torch_tensors_with_no_memory():
         gemm(a.to("meta"), b)
     with pytest.raises(Error, match="dense"):
         gemm(a.float().to_sparse(), b)
+
+
+def test_a_torch_view_whose_memory_holds_the_opposite_values():
+    torch = pytest.importorskip("torch")
+    z = torch.ones(4, 8, dtype=torch.complex64)
+    plain = z.real
+    for _ in range(3):  # so that calls of this form take the quick way
+        quantize(plain)
+    with pytest.raises(Error, match="resolve_neg"):
+        quantize(torch._neg_view(plain))
+    with pytest.raises(Error, match="resolve_neg"):
+        quantize(z.conj().imag)
 
 
 @pytest.mark.gpu

@@ -117,6 +117,8 @@ class Torch(Library):
             form = (self, value.dtype, value.shape, value.stride(), value.device, address % ALIGNMENT)
         except RuntimeError as error:
             raise Error(f"a torch tensor has no plain memory ({error}): pass a dense tensor") from None
+        if value.is_neg():  # as `z.conj().imag` is: its memory holds the opposite values
+            raise Error("a torch tensor is a lazily negated view: pass its `resolve_neg()`")
         return form, address, value
 
     def describe(self, name: str, form: Any) -> Array:
