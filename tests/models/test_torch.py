@@ -158,14 +158,23 @@ def test_torchs_own_transformer_uses_the_converted_layers():
     assert_near(fp8.convert(model)(x, src_key_padding_mask=padding), expected, 0.05)
 
 
-def test_casting_a_model_leaves_its_fp8_alone():
+@pytest.mark.parametrize("cast", [nn.Module.bfloat16, lambda x: x.type(torch.bfloat16)], ids=["to", "type"])
+def test_casting_a_model_leaves_its_fp8_alone(cast):
     model = fp8.convert(small_model())
     before = copy.deepcopy(model.state_dict())
-    for name, value in model.bfloat16().state_dict().items():
+    for name, value in cast(model).state_dict().items():
         if name.startswith("1.") or name.endswith("bias"):
             assert value.dtype == torch.bfloat16
         else:
             assert value.dtype == before[name].dtype and torch.equal(value.float(), before[name].float())
+
+
+def test_float_weights_are_not_loaded_under_old_scales():
+    layer = fp8.convert(nn.Linear(WIDTH, WIDTH))
+    before = layer.weight.float()
+    with pytest.raises(tvm_fp8.Error, match="`convert` afterwards"):
+        layer.load_state_dict(nn.Linear(WIDTH, WIDTH).state_dict(), strict=False)
+    assert torch.equal(layer.weight.float(), before)
 
 
 def test_there_is_no_silent_gradient():

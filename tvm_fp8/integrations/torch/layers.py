@@ -73,9 +73,23 @@ class Linear(nn.Module):
         own = (self.weight, self.scale)
 
         def keeping_dtype(x: Tensor) -> Tensor:
-            return fn(x.view(_BITS[x.itemsize])).view(x.dtype) if any(x is y for y in own) else fn(x)
+            if not any(x is y for y in own):
+                return fn(x)
+            bits = fn(x.view(_BITS[x.itemsize]))
+            was_cast = bits.dtype != _BITS[x.itemsize]  # `model.type()` casts integers too
+            return x.to(bits.device) if was_cast else bits.view(x.dtype)
 
         return super()._apply(keeping_dtype, recurse)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """torch would round a float weight to FP8 and keep the old scales."""
+        weight = state.get(prefix + "weight")
+        if isinstance(weight, Tensor) and weight.itemsize > 1 and prefix + self._scale_name not in state:
+            raise Error(
+                f"`{prefix}weight` is {weight.dtype} with no scales, but the layer is FP8: "
+                "load float weights first, and `convert` afterwards"
+            )
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
 
 class GatedMLP(nn.Module):
