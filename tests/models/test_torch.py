@@ -184,6 +184,15 @@ def test_there_is_no_silent_gradient():
             y.sum().backward()
 
 
+def test_a_model_compiles_with_gradients_left_on():
+    model, x = fp8.convert(small_model()), torch.randn(10, WIDTH, requires_grad=True)
+    with torch.enable_grad():
+        y = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+        assert torch.equal(y, model(x))
+        with pytest.raises(tvm_fp8.Error, match="train the float model"):
+            y.sum().backward()
+
+
 @pytest.mark.parametrize(
     ("name", "shape"),
     [

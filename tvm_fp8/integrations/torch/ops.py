@@ -13,6 +13,7 @@ from ...ops.quantize import MX, ROW
 from ...ops.quantize import quantize as _quantize
 from ...ops.swiglu import swiglu_gemm
 from .. import weights
+from .gradients import refuse_backward
 
 
 @torch.library.custom_op("tvm_fp8::gemm", mutates_args=())
@@ -98,6 +99,10 @@ def gated_mlp(
 @gated_mlp.register_fake
 def _(x: Tensor, gate_up: Tensor, gate_up_scale: Tensor, down: Tensor, *_: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], down.shape[0]))
+
+
+for _op in (gemm, quantize, linear, gated_mlp):
+    refuse_backward(_op)
 
 
 def scaled_mm(
