@@ -269,6 +269,7 @@ def test_refusals():
         "rounded to FP8": lambda: tvm_fp8.compile(module(R.matmul, a=square, b=square), "sm_90a"),
         "num_input": lambda: tvm_fp8.relax.QuantizeLinears()(module(R.abs, x=((4,), "float32"))),
         "`block`": lambda: tvm_fp8.relax.QuantizeLinears((1, 32)),
+        "`block` is of type IRModule": lambda: tvm_fp8.relax.QuantizeLinears(tvm.IRModule()),
         "does not fit": lambda: module(
             tvm_fp8.relax.linear, x=((4, N), "float32"), w=square, s=((3,), "float32")
         ),

@@ -151,6 +151,11 @@ def test_convert_skips_and_shares():
     assert converted == ["a", "mlp.gate_proj", "mlp.down_proj"]
 
 
+def test_convert_can_skip_nothing():
+    model = nn.ModuleDict({"lm_head": nn.Linear(WIDTH, WIDTH)})
+    assert isinstance(fp8.convert(model, skip=None).lm_head, fp8.Linear)
+
+
 def test_torchs_own_transformer_uses_the_converted_layers():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True), 1).eval()
     x, padding = torch.randn(2, 5, WIDTH), torch.zeros(2, 5, dtype=torch.bool)
@@ -261,6 +266,12 @@ def test_refusals(tmp_path):
         "no torch.nn.Linear": lambda: fp8.convert(nn.ReLU()),
         "meta": lambda: fp8.convert(nn.Linear(8, 8, device="meta")),
         "scale_result": lambda: fp8.scaled_mm(layer.weight, layer.weight.T, one, one, scale_result=one),
+        "transpose it": lambda: fp8.scaled_mm(layer.weight, layer.weight.T, one, torch.ones(WIDTH, 1)),
+        "`scale_b` is a float": lambda: fp8.scaled_mm(layer.weight, layer.weight.T, one, 1.0),
+        "cast the model": lambda: fp8.convert(nn.Linear(8, 8).double()),
+        "no name": lambda: fp8.convert(small_model(), skip=[nn.Linear]),
+        "then a path": lambda: fp8.load(tmp_path, small_model()),
+        "FP8 already": lambda: fp8.load(layer, layer.state_dict()),
         "safetensors": lambda: fp8.load(small_model(), tmp_path),
     }.items():
         with pytest.raises(tvm_fp8.Error, match=message):

@@ -1,5 +1,7 @@
 """How a linear layer's FP8 weight is scaled, whatever the framework."""
 
+from collections.abc import Iterable
+from numbers import Integral
 from typing import Any
 
 from ..errors import Error
@@ -18,8 +20,19 @@ KINDS: dict[Block, Scale] = {None: "tensor", ROW: "row", SQUARE: "128x128"}
 def checked_block(block: Any) -> Block:
     block = tuple(block) if isinstance(block, list) else block
     if block not in list(KINDS):
-        raise Error(f"`block` is {block!r}: a weight's is one of {', '.join(map(str, KINDS))}")
+        shown = repr(block) if isinstance(block, tuple | int | str) else f"of type {type(block).__name__}"
+        raise Error(f"`block` is {shown}: a weight's is one of {', '.join(map(str, KINDS))}")
     return block  # type: ignore[no-any-return]
+
+
+def patterns(skip: str | Iterable[str] | None) -> list[str]:
+    """The names of layers to leave in floats."""
+    if skip is None:
+        return []
+    found = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(x, str | Integral) for x in found):
+        raise Error('`skip` holds something that is no name: pass patterns such as ("lm_head",)')
+    return list(map(str, found))
 
 
 def block_of(weight: Shape, scale: Shape) -> Block:

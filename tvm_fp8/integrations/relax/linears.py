@@ -72,10 +72,10 @@ class QuantizeLinears:
     """
 
     def __init__(
-        self, block: weights.Block = weights.SQUARE, skip: str | Iterable[str] = ("lm_head*",)
+        self, block: weights.Block = weights.SQUARE, skip: str | Iterable[str] | None = ("lm_head*",)
     ) -> None:
         self.block = weights.checked_block(block)
-        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        self.skip = weights.patterns(skip)
 
     def transform_module(self, mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
         mod = in_dataflow(mod)

@@ -37,6 +37,11 @@ def load(
     A layer whose weight has a `weight_scale` or a `weight_scale_inv` becomes a `Linear`. The model is not
     touched unless the checkpoint fits it.
     """
+    if not isinstance(model, nn.Module) or not isinstance(checkpoint, Mapping | str | os.PathLike):
+        raise Error(
+            f"cannot load a {type(checkpoint).__name__} into a {type(model).__name__}: "
+            "pass a torch.nn.Module, then a path or a state dict"
+        )
     state = dict(checkpoint) if isinstance(checkpoint, Mapping) else _read(Path(checkpoint))
     layers, wanted = dict[nn.Module, nn.Module](), model.state_dict(keep_vars=True)
     for name, layer in model.named_modules(remove_duplicate=False):
@@ -72,6 +77,8 @@ def _read(path: Path) -> dict[str, Tensor]:
 
 
 def _layer(old: nn.Module, prefix: str, state: dict[str, Tensor], accumulate: str) -> Linear:
+    if isinstance(old, Linear):
+        raise Error("it is FP8 already: pass the model as it was before `convert`")
     model_weight = float_weight(old)
     if model_weight is None:
         raise Error(

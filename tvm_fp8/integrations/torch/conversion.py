@@ -20,7 +20,7 @@ def convert(
     model: nn.Module,
     block: weights.Block = weights.SQUARE,
     *,
-    skip: str | Iterable[str] = ("lm_head",),
+    skip: str | Iterable[str] | None = ("lm_head",),
     accumulate: str = "precise",
 ) -> nn.Module:
     """Quantizes the model's linear layers in place, and returns it.
@@ -30,7 +30,7 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise Error(f"cannot convert a {type(model).__name__}: pass a torch.nn.Module")
-    patterns = [skip] if isinstance(skip, str) else list(skip)
+    patterns = weights.patterns(skip)
     named = list(model.named_modules(remove_duplicate=False))
     skipped = {layer for name, layer in named if any(fnmatchcase(f".{name}.", f"*.{x}.*") for x in patterns)}
     layers = {}  # all are made before any is installed, so that a failure leaves the model whole

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...errors import Error
 from ...ops.arrays import dtype_name
-from ...ops.operands import ACCUMULATE_MODES, FNUZ, FP8
+from ...ops.operands import ACCUMULATE_MODES, FLOATS, FNUZ, FP8
 from ...ops.quantize import ROW, quantize
 from .. import weights
 from . import ops
@@ -55,6 +55,8 @@ class Linear(nn.Module):
             raise Error(f"cannot quantize a {type(layer).__name__}: pass a torch.nn.Linear")
         if weight.is_meta:
             raise Error("the layer's weight is on the meta device: load its values first")
+        if dtype_name(weight.dtype) not in FLOATS:
+            raise Error(f"the layer's weight is {weight.dtype}: cast the model to one of {', '.join(FLOATS)}")
         q, scale = quantize(weight.detach(), weights.DTYPE, weights.checked_block(block))
         return cls(q, scale, layer.bias, accumulate=accumulate)
 

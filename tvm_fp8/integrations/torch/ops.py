@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._ir import ceil_div
 from ...errors import Error
 from ...ops.definitions import BLOCK
 from ...ops.gemm import gemm as _gemm
@@ -116,11 +117,19 @@ def scaled_mm(
     use_fast_accum: bool = False,
 ) -> Tensor:
     """`torch._scaled_mm`, on our kernels: `mat2` is (K, N), and `scale_b` is laid out likewise."""
+    for name, x in (("input", input), ("mat2", mat2), ("scale_a", scale_a), ("scale_b", scale_b)):
+        if not isinstance(x, Tensor) and not (x is None and name == "scale_a"):
+            raise Error(f"`{name}` is a {type(x).__name__}: pass a torch tensor")
     out_dtype = out_dtype or input.dtype
     if input.ndim != 2 or mat2.ndim != 2 or input.shape[1] != mat2.shape[0]:
         raise Error(f"cannot multiply {tuple(input.shape)} by {tuple(mat2.shape)}: pass (M, K) and (K, N)")
     if scale_result is not None and out_dtype.itemsize == 1:  # torch, too, ignores it for wider results
         raise Error("`scale_result` is not supported: fold it into `scale_a` and `bias`")
+    k, n = mat2.shape
+    if scale_b.shape == (n, 1) and n not in (1, ceil_div(k, BLOCK)):
+        raise Error(
+            f"`scale_b` has shape {tuple(scale_b.shape)}, but a scale a column is (1, N): transpose it"
+        )
     scale_b = scale_b.mT if scale_b.ndim == 2 else scale_b
     bias = None if bias is None else bias.reshape(-1)
     return gemm(input, mat2.mT, scale_a, scale_b, bias, out_dtype, "fast" if use_fast_accum else "precise")
