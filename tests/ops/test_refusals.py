@@ -13,9 +13,12 @@ ONES = np.ones(8, "float32")
 
 REFUSED = {
     r"cannot multiply float32 by float8_e4m3fn: `quantize`": lambda: gemm(A.astype("float32"), B),
-    r"cannot multiply int8 by float8_e4m3fn": lambda: gemm(A.view("int8"), B),
+    r"float32: `quantize` `a` and `b` first, and pass the scales too$": lambda: gemm(ONES[None], ONES[None]),
+    r"the order is `a, b, scale_a, scale_b`": lambda: gemm(A, ONES[:5, None], B, ONES[:, None]),
+    r"reshape `a` to": lambda: gemm(A[None], B),
+    r"int8 by float8_e4m3fn: .* one of int8, uint8$": lambda: gemm(A.view("int8"), B),
     r"cannot multiply float8_e4m3fnuz by": lambda: gemm(A.view("float8_e4m3fnuz"), B),
-    r"cannot multiply object by": lambda: gemm(A.astype(object), B),
+    r"cannot multiply object by .* `a` must be one of": lambda: gemm(A.astype(object), B),
     r"\(5, 32\) and \(8, 16\), but must be \(M, K\) and \(N, K\)$": lambda: gemm(A, B[:, :16]),
     r"pass its transpose": lambda: gemm(A, B.T),
     r"shapes \(32,\) and": lambda: gemm(A[0], B),

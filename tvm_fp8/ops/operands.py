@@ -138,16 +138,28 @@ def _check_factors(a: Array, b: Array | None, grouping: Grouping) -> Array:
         "contiguous": ("MK", "GNK"),
         "masked": ("GMK", "GNK"),
     }[grouping]
+    scale_like = b.dtype in ("float32", E8M0.dtype) and b.size <= ceil_div(a.size, K_STEP)
+    if a.dtype in (*OCP, *FNUZ) and scale_like and b.shape[-1:] != a.shape[-1:]:
+        raise Error(f"`b` is {b.dtype} {b.shape}, like a scale: the order is `a, b, scale_a, scale_b`")
     axes = "".join(layouts)
     ranks_fit = (a.ndim, b.ndim) == tuple(map(len, layouts))
     if not ranks_fit or len(set(zip(axes, a.shape + b.shape, strict=True))) != len(set(axes)):
         wanted = " and ".join(f"({', '.join(layout)})" for layout in layouts)
         hint = "; if `b` is (K, N), pass its transpose" * (b.shape[-2:-1] == a.shape[-1:] != b.shape[-1:])
+        if grouping in ("plain", "batched") and a.ndim > b.ndim == 2 and a.shape[-1] == b.shape[-1]:
+            hint = "; for one weight, reshape `a` to (-1, K)"
         raise Error(f"`a` and `b` have shapes {a.shape} and {b.shape}, but must be {wanted}{hint}")
     if (a.dtype, b.dtype) not in _PAIRS:
-        choices = "; ".join(" by ".join(map(" or ".join, family)) for family in OPERAND_FAMILIES)
-        raise Error(f"cannot multiply {a.dtype} by {b.dtype}: `quantize` them, to one of: {choices}")
+        raise Error(f"cannot multiply {a.dtype} by {b.dtype}: {_cure(a.dtype, b.dtype)}")
     return b
+
+
+def _cure(a: str, b: str) -> str:
+    if floats := [f"`{name}`" for name, x in (("a", a), ("b", b)) if x in (*FLOATS, "float64")]:
+        return f"`quantize` {' and '.join(floats)} first, and pass the scales too"
+    if partners := next((right for left, right in OPERAND_FAMILIES if a in left), None):
+        return f"with that `a`, `b` must be one of {', '.join(partners)}"
+    return f"`a` must be one of {', '.join(x for left, _ in OPERAND_FAMILIES for x in left)}"
 
 
 def _classify(scale: Array | None, operand: Array, kinds: tuple[Scale, ...]) -> tuple[Scale, Array | None]:
