@@ -76,6 +76,7 @@ ARCHITECTURES = {
     )
 }
 
+_NAMES = ", ".join(["llvm", *ARCHITECTURES])
 _SMS_KEY = "fp8-sms-"  # TVM's targets have no attribute for the number of multiprocessors
 
 
@@ -90,11 +91,15 @@ def target(name: str | Target | None = None) -> Target:
         return name
     if name is None:
         return local_gpu() if cuda_runtime.device(0) else target("llvm")
+    if not isinstance(name, str):
+        raise Error(
+            f"a target cannot be a {type(name).__name__}: pass a tvm.target.Target, or one of {_NAMES}"
+        )
     if name == "llvm":
         return Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
     if name == "cuda":
         return local_gpu()
-    if not isinstance(name, str) or name not in ARCHITECTURES:
+    if name not in ARCHITECTURES:
         raise _unknown(name)
     return _gpu_target(ARCHITECTURES[name])
 
@@ -118,7 +123,7 @@ def architecture(target: Target) -> Architecture:
         return CPU
     name = str(target.attrs.get("arch" if kind == "cuda" else "mcpu", kind))
     if name not in ARCHITECTURES:
-        raise _unknown(name)
+        raise Error(f"this {kind} Target is for {name}, which is not supported: pass one of {_NAMES}")
     return ARCHITECTURES[name]
 
 
@@ -144,10 +149,8 @@ def _gpu_target(row: Architecture, multiprocessors: int | None = None) -> Target
     return Target(config)
 
 
-def _unknown(name: object) -> Error:
-    return Error(
-        f"unknown target {name!r}: use a tvm.target.Target, or one of llvm, {', '.join(ARCHITECTURES)}"
-    )
+def _unknown(name: str) -> Error:
+    return Error(f"unknown target {name!r}: use a tvm.target.Target, or one of {_NAMES}")
 
 
 def _check_ffi_version() -> None:

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+import tvm
 from gemm_oracle import E4M3, integers, poison, product
 from places import Place
 
-from tvm_fp8 import Error, gemm, grouped_gemm, quantize, swiglu_gemm, warm
+from tvm_fp8 import Error, explain, export, gemm, grouped_gemm, quantize, swiglu_gemm, target, warm
 
 A, B = integers((5, 32)), integers((8, 32))
 EXPERTS, OFFSETS = np.stack([B, B]), np.int32([0, 2, 5])
@@ -53,6 +54,9 @@ REFUSED = {
     r"`b` has 8 rows: pad": lambda: swiglu_gemm(A, B),
     r"`out_dtype` is bfloat16": lambda: swiglu_gemm(A, B, out_dtype="bfloat16"),
     r"the function to warm": lambda: warm(A, B),
+    r"a target cannot be a ndarray": lambda: explain(A, B),
+    r"Target is for metal, which is not supported": lambda: target(tvm.target.Target("metal")),
+    r"`path` is a NoneType": lambda: export(tvm.IRModule(), None),
 }
 
 

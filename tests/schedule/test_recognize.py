@@ -144,3 +144,8 @@ def test_takes_nothing_that_its_schedules_would_get_wrong(make):
 def test_refuses_an_unknown_way_to_accumulate():
     with pytest.raises(Error, match='use "precise" or "fast"'):
         recognize(gemm_func(GemmSpec(N, K)).with_attr(ACCUMULATE, "sloppy"))
+
+
+def test_refuses_several_numbers_of_rows():
+    with pytest.raises(Error, match="one number"):
+        recognize(gemm_func(GemmSpec(N, K)).with_attr("fp8.expected_rows", [16, 64]))

@@ -22,6 +22,8 @@ def export(mod: compiler.Module, path: str | os.PathLike[str], target: str | Tar
 
     The library holds machine code, so loading it takes no compiler, and not this package.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"`path` is a {type(path).__name__}: name a .so file")
     path, chosen = Path(path), targets.target(target)
     if chosen.kind.name == "rocm":
         raise Error("this TVM has no runtime for AMD GPUs: use `tvm_fp8.save_code_object`")

@@ -216,11 +216,19 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
         batch,
         scale_block,
         accumulate,
-        int(func.attrs.get(EXPECTED_ROWS, _or_unknown(product.extent(row)))),
-        int(func.attrs.get(EXPECTED_BATCH, prod(static(extent) or 1 for extent in batch))),
+        _expected(func, EXPECTED_ROWS, _or_unknown(product.extent(row))),
+        _expected(func, EXPECTED_BATCH, prod(static(extent) or 1 for extent in batch)),
         recognize_sequel(func, stages, product, tail[-1] if tail else total),
         None if total is product else _with_maps_inlined(func, stages, summand(total)),
     )
+
+
+def _expected(func: tirx.PrimFunc, attribute: str, default: int) -> int:
+    value = func.attrs.get(attribute, default)
+    try:
+        return int(value)
+    except (TypeError, ValueError):
+        raise Error(f"the function attribute {attribute} is {value}: a PrimFunc takes one number") from None
 
 
 def _with_maps_inlined(func: tirx.PrimFunc, stages: list[Stage], value: Expr) -> Expr:
