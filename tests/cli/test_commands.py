@@ -49,6 +49,7 @@ def test_doctor_fails_on_the_wrong_ffi(capsys, monkeypatch):
         ("show --target sm_90a", "wgmma"),
         ("show cuda --target sm_90a --shape 16x256x200", "__global__"),
         ("show ptx --target sm_90a --mode fast --shape 16x256x200", ".target sm_90a"),
+        ("show assembly --target gfx942 --shape 16x64x64", "v_mfma"),
         ("show assembly --target llvm --shape 1x8x16", ".text"),
     ],
 )

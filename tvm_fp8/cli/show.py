@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 
 from tvm import tirx
 from tvm.target import Target
@@ -9,6 +10,7 @@ from tvm.target import Target
 from .. import compiler, cuda_runtime, targets
 from ..codegen import build
 from ..errors import Error
+from ..formats import E4M3_FNUZ
 from ..ops.cache import Kernel
 from ..ops.definitions import gemm_func
 from . import arguments
@@ -50,4 +52,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def text(stage: str, mode: str, shape: tuple[int, ...], target: Target) -> str:
-    return _STAGES[stage](Kernel(gemm_func, (arguments.spec_for(mode, *shape),)).func(), target)
+    spec = arguments.spec_for(mode, *shape)
+    if targets.architecture(target).has(targets.Feature.MFMA_FNUZ):  # the only FP8 that it multiplies
+        spec = replace(spec, a_dtype=E4M3_FNUZ.dtype, b_dtype=E4M3_FNUZ.dtype)
+    return _STAGES[stage](Kernel(gemm_func, (spec,)).func(), target)
