@@ -29,10 +29,12 @@ def test_doctor_names_what_is_missing_and_its_cure(capsys, monkeypatch, tmp_path
     (tmp_path / "file").touch()
     monkeypatch.setenv(cache.FOLDER_VARIABLE, str(tmp_path / "file" / "cache"))
     monkeypatch.setattr(nvrtc, "version", no_nvrtc)
+    monkeypatch.setitem(sys.modules, "xgboost", None)
     status, out, _ = run(capsys, "doctor")
     lines = {line.split()[0]: line for line in out.splitlines()}
     assert status == 0 and " ok " in lines["CPU"]
     assert "missing" in lines["NVRTC"] and "`cuda` extra" in lines["NVRTC"]
+    assert "missing" in lines["xgboost"] and "tvm-fp8[tune]" in lines["xgboost"]
     assert "missing" in lines["cache"] and cache.FOLDER_VARIABLE in lines["cache"]
 
 

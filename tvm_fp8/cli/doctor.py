@@ -19,10 +19,10 @@ from ..ops import cache, copies, workers
 
 _OLDEST_DRIVER = 13000  # CUDA 13.0, as cuDriverGetVersion counts
 _OPTIONAL = {
-    "torch": "torch tensors, and the benchmark's peers",
-    "deep_gemm": "a peer in the benchmark",
-    "xgboost": "tuning",
-    "matplotlib": "charts",
+    "torch": "torch tensors, and the benchmark's peers: pip install 'tvm-fp8[torch]'",
+    "deep_gemm": "a peer in the benchmark: build DeepGEMM from its source",
+    "xgboost": "tuning: pip install 'tvm-fp8[tune]'",
+    "matplotlib": "charts: pip install 'tvm-fp8[tune]'",
 }
 
 
