@@ -1,6 +1,7 @@
 """What each architecture can do. No other module compares architecture names."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Flag, auto
 
@@ -9,6 +10,7 @@ import tvm_ffi
 from tvm.target import Target
 
 from . import cuda_runtime
+from ._stderr import without_rocm_warnings
 from .errors import Error
 
 
@@ -146,7 +148,8 @@ def _gpu_target(row: Architecture, multiprocessors: int | None = None) -> Target
         config |= {"mcpu": row.name, "mtriple": "amdgcn-amd-amdhsa-hcc"}
     if multiprocessors not in (None, row.multiprocessors):
         config["keys"] = [row.kind, "gpu", f"{_SMS_KEY}{multiprocessors}"]
-    return Target(config)
+    with without_rocm_warnings() if row.kind == "rocm" else nullcontext():
+        return Target(config)
 
 
 def _unknown(name: str) -> Error:

@@ -22,6 +22,14 @@ def test_the_demo_checks_a_gemm_and_names_hoppers_instructions(tmp_path):
         assert word in done.stdout
 
 
+def test_an_amd_build_prints_no_warnings_and_hides_nothing_else():
+    code = """import os; from tvm_fp8 import _stderr, cli
+cli.main("show assembly --target gfx1201 --shape 16x64x64".split())
+with _stderr.without_rocm_warnings(): os.write(2, b"kept")"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "v_wmma" in done.stdout and done.stderr == "kept"
+
+
 def test_doctor_names_what_is_missing_and_its_cure(capsys, monkeypatch, tmp_path):
     def no_nvrtc(*_):
         raise Error("install the `cuda` extra")

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..._stderr import without_rocm_warnings
 from ...errors import Error
 from .. import overrides
 
@@ -31,6 +32,7 @@ def callbacks(link: bool) -> Iterator[None]:
     with (
         overrides.callback("tvm_callback_rocm_bitcode_path", lambda *_: []),
         overrides.callback("tvm_callback_rocm_link", _link if link else bytes),
+        without_rocm_warnings(),
     ):
         yield
 
