@@ -15,7 +15,7 @@ import tvm_ffi
 from tvm.target import Target
 
 from ..errors import Error
-from . import cache, libraries
+from . import cache, forks, libraries
 from .arrays import CPU, Array, Device
 from .libraries import BY_TYPE, Library, as_numpy
 from .plan import Number, Plan, Step, target_of
@@ -92,6 +92,8 @@ class Operation:
         if program is not None:
             return program.run(arrays, [*addresses])
         program = self._program(forms, options, cache.load)
+        if not program.on_gpu:
+            forks.protect_children()
         with _first_launch if program.on_gpu else contextlib.nullcontext():
             result = program.run(arrays, [*addresses])
         if len(cache.programs) >= _MOST_PROGRAMS:
