@@ -21,7 +21,9 @@ def test_importing_it_loads_no_compiler():
 
 @pytest.mark.parametrize("name", tvm_fp8.__all__)
 def test_each_public_name_resolves_and_is_documented(name):
-    assert getattr(tvm_fp8, name).__doc__
+    public = getattr(tvm_fp8, name)
+    listed = re.findall(r"`(?:tvm_fp8\.)?(\w+)", (ROOT / "docs/api.md").read_text())
+    assert public.__doc__ and {name, *getattr(public, "__all__", ())} <= set(listed)
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
@@ -31,9 +33,19 @@ def test_links_lead_to_files(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_readmes_example_runs():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), flags=re.DOTALL)[:1]
+def run_first_example(page):
     names = {}
-    exec(example, names)
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)[0], names)
+    return names
+
+
+def test_the_example_of_a_matmul_runs():
+    names = run_first_example("docs/spellings.md")
+    product = names["x"].astype("float64") @ names["weight"].astype("float64").T
+    assert (names["y"].numpy() == product.clip(min=0)).all()
+
+
+def test_the_readmes_example_runs():
+    names = run_first_example("README.md")
     expected = names["x"] @ names["weight"].T
     assert abs(names["y"].astype("float32") - expected).max() < 0.05 * abs(expected).max()

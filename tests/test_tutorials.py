@@ -1,6 +1,7 @@
 """Each tutorial checks its own results, and goes as far as this machine lets it."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -16,6 +17,11 @@ def _param(path):
     """Those that use torch say so in their id, for `-k torch`."""
     uses_torch = "import torch" in path.read_text()
     return pytest.param(path, id=path.stem + "-torch" * uses_torch)
+
+
+def test_the_table_lists_them_all():
+    listed = re.findall(r"\]\((\w+\.py)\)", (ROOT / "tutorials/README.md").read_text())
+    assert sorted(listed) == [path.name for path in TUTORIALS]
 
 
 @pytest.mark.parametrize("tutorial", [*map(_param, TUTORIALS)])
