@@ -66,10 +66,6 @@ CASES = {
     "masked": (spec(grouping="masked", groups=4, **BLOCKS, **BF16), TileConfig(cluster=2, across=True)),
     "masked_swapped": (spec(grouping="masked", groups=4, **ROWS), NARROW),
     "contiguous": (spec(grouping="contiguous", groups=5, **BLOCKS, **BF16), TileConfig(waves=2, stages=3)),
-    "contiguous_idle": (
-        spec(**DEEP, grouping="contiguous", groups=9, **BLOCKS, **BF16),
-        TileConfig(warpgroups=3, cluster=2, unroll=4),
-    ),
     "contiguous_held": (
         spec(**DEEP, grouping="contiguous", groups=4, **ROWS, **FAST, **BF16),
         TileConfig(n=256),

@@ -23,10 +23,6 @@ CASES = {
     ),
     "split_k": (spec(n=64, k=1168, **ROWS), replace(SMALL, n=16, warpgroups=1, swap=True, split_k=2)),
     "one_row": (spec(n=136, k=272, m=1), TileConfig(n=8, warpgroups=1, stages=20, swap=True)),
-    "idle_with_held_panels": (
-        spec(n=256, k=1168, grouping="masked", groups=4, **FAST, **BF16),
-        TileConfig(n=256, stages=4),
-    ),
     "contiguous": (spec(n=64, grouping="contiguous", groups=3, **BLOCKS, **BF16), SMALL),
 }
 

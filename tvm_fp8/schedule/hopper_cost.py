@@ -90,14 +90,13 @@ def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: We
 
 
 def tiles(matmul: Matmul, config: TileConfig) -> float:
-    """On average a group leaves half a tile empty. That costs less where whole warpgroups can sit it out."""
+    """Groups are of any size, so on average each leaves half a tile empty."""
     down, along = tile_counts(matmul, config)
     if not matmul.grouped:
         return down * along * (matmul.batches // matmul.parts)
     height = config.columns if config.swap else config.rows(wgmma.M)
     height *= config.cluster if config.across == config.swap else 1
-    empty = 0.5 if config.swap else (1 + 1 / config.warpgroups) / 4
-    return max(1, matmul.rows / height + empty) * (down if config.swap else along) * matmul.batches
+    return max(1, matmul.rows / height + 0.5) * (down if config.swap else along) * matmul.batches
 
 
 def _memory(matmul: Matmul, config: TileConfig, w: Weights) -> float:

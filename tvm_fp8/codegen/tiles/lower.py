@@ -19,11 +19,11 @@ from .microscaling import fold_scales, join_blocks
 from .nibbles import order_nibbles
 from .ordering import order_mmas
 from .persistent import make_persistent
+from .ping_pong import alternate_tiles
 from .roles import specialise_warps
 from .stages import pipeline_stages
 from .tensor_memory import use_tensor_memory
 from .tidy import tidy_tiles
-from .turns import alternate_tiles, skip_idle_warpgroups
 from .verify import verify_tiles
 
 _DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # TVM's spelling
@@ -38,10 +38,9 @@ def tile_passes() -> list[Any]:
         order_mmas,
         use_tensor_memory,
         pipeline_stages,
-        specialise_warps,
-        skip_idle_warpgroups,
-        alternate_tiles,
         overlap_epilogue,
+        specialise_warps,
+        alternate_tiles,
         make_persistent,
         plan_arena,
     )
