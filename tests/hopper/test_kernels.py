@@ -47,6 +47,11 @@ CASES = {
     "wide": (spec(n=600, **BLOCKS, **BF16), TileConfig(wide=2, cluster=4, across=True, unroll=4)),
     "wide_precise": (spec(n=300, **ROWS), TileConfig(n=96, wide=2)),
     "blocks_both_sides": (spec(scale_a="1x128", scale_b="1x128"), TileConfig(n=96)),
+    "rotated_both_sides": (
+        spec(**DEEP, scale_a="1x128", scale_b="1x128"),
+        TileConfig(n=48, wide=2, stages=2),
+    ),
+    "rotated_held": (spec(**DEEP, **BLOCKS, **BF16), TileConfig(warpgroups=1, stages=8, unroll=2)),
     "swapped": (spec(**ROWS, **BF16, b_dtype=E5M2, bias="float32"), NARROW),
     "swapped_one_row": (spec(m=1, **FAST), replace(NARROW, n=8)),
     "swapped_blocks": (spec(**BLOCKS), replace(NARROW, n=32, warpgroups=2, cluster=2)),

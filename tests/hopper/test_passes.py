@@ -125,6 +125,14 @@ def test_a_warpgroup_hands_over_before_its_mmas_end_and_touches_no_barrier_of_th
     assert steps(turn.else_case) == ""
 
 
+def test_only_the_promotion_lies_between_a_rotated_loops_mmas():
+    loop = k_loop(role(after("RotateKLoop", "waves"), "compute"))
+    assert int(loop.extent) == LARGE["k"] // 128 - 1
+    assert (
+        steps(loop.body) == "wait mma_wait mma_begin mma mma_commit release mma_wait mma_begin mma mma_commit"
+    )
+
+
 def test_only_prefetches_precede_the_wait_for_the_previous_kernel():
     kernel = after("MakePersistent", "fast")
     assert steps(role(kernel, "load")).startswith("prefetch_tile wait_for_grid start_next_grid wait")

@@ -21,6 +21,7 @@ from .ordering import order_mmas
 from .persistent import make_persistent
 from .ping_pong import alternate_tiles
 from .roles import specialise_warps
+from .rotation import rotate_k_loop
 from .stages import pipeline_stages
 from .tensor_memory import use_tensor_memory
 from .tidy import tidy_tiles
@@ -41,6 +42,7 @@ def tile_passes() -> list[Any]:
         overlap_epilogue,
         specialise_warps,
         alternate_tiles,
+        rotate_k_loop,
         make_persistent,
         plan_arena,
     )

@@ -32,7 +32,7 @@ from .kernel import (
     with_body,
 )
 
-_STAGE, _PARITY, _PREVIOUS = range(3)  # the cursor
+STAGE, PARITY, PREVIOUS = range(3)  # the cursor
 
 
 def pipeline_stages(kernel: Kernel) -> Kernel:
@@ -56,28 +56,28 @@ class Ring:
 
     @property
     def stage(self) -> Expr:
-        return self.cursor[_STAGE]
+        return self.cursor[STAGE]
 
     @property
     def filled(self) -> Expr:
-        return ops.address(self.full, self.cursor[_STAGE])
+        return ops.address(self.full, self.cursor[STAGE])
 
     def wait_empty(self) -> Expr:
-        return ops.WAIT(ops.address(self.empty, self.cursor[_STAGE]), self.cursor[_PARITY] ^ 1)
+        return ops.WAIT(ops.address(self.empty, self.cursor[STAGE]), self.cursor[PARITY] ^ 1)
 
     def wait_full(self) -> Expr:
-        return ops.WAIT(self.filled, self.cursor[_PARITY])
+        return ops.WAIT(self.filled, self.cursor[PARITY])
 
     def release(self, which: int) -> Expr:
         return ops.RELEASE(ops.address(self.empty, self.cursor[which]), self.blocks)
 
     def advance(self) -> Stmt:
-        stage, parity = self.cursor[_STAGE], self.cursor[_PARITY]
-        wraps = self.cursor[_PREVIOUS] == self.stages - 1
+        stage, parity = self.cursor[STAGE], self.cursor[PARITY]
+        wraps = self.cursor[PREVIOUS] == self.stages - 1
         return seq(
-            tirx.BufferStore(self.cursor, stage, [_PREVIOUS]),
-            tirx.BufferStore(self.cursor, tirx.Select(wraps, 0, stage + 1), [_STAGE]),
-            tirx.BufferStore(self.cursor, tirx.Select(wraps, parity ^ 1, parity), [_PARITY]),
+            tirx.BufferStore(self.cursor, stage, [PREVIOUS]),
+            tirx.BufferStore(self.cursor, tirx.Select(wraps, 0, stage + 1), [STAGE]),
+            tirx.BufferStore(self.cursor, tirx.Select(wraps, parity ^ 1, parity), [PARITY]),
         )
 
     def start(self) -> Stmt:
@@ -146,7 +146,7 @@ def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str) -> 
     body = redirect(
         rewrite(kernel.body, tirx.For, on_loop),
         lambda buffer, indices: (
-            (staged[buffer], [ring.cursor[_STAGE], *indices]) if buffer in staged else None
+            (staged[buffer], [ring.cursor[STAGE], *indices]) if buffer in staged else None
         ),
     )
     starts = [start, *[in_role(role_of(x), ring.start()) for x in producers]]
@@ -182,13 +182,13 @@ def _read(ring: Ring, loop: Any, steps: list[Stmt], filled: set[Buffer]) -> tupl
     first, last = reading[0], reading[-1]
     if ops.MMA.matches(steps[first]):  # ptxas wants no branch between wgmma and its fence
         first = max(at for at in range(first) if ops.MMA_BEGIN.matches(steps[at]))
-    release, after = seq(ring.release(_STAGE)), []
+    release, after = seq(ring.release(STAGE)), []
     if mmas := [at for at in reading if ops.MMA.matches(steps[at])]:  # they read until they are waited for
         wait = next(at for at in range(mmas[-1], len(steps)) if ops.MMA_WAIT.matches(steps[at]))
         last = max(last, wait)
         if int(steps[wait].value.args[0]):
-            release = when(loop.loop_var > 0, ring.release(_PREVIOUS))
-            after = [when(loop.extent > 0, ring.release(_PREVIOUS))]
+            release = when(loop.loop_var > 0, ring.release(PREVIOUS))
+            after = [when(loop.extent > 0, ring.release(PREVIOUS))]
     return [
         *steps[:first],
         seq(ring.wait_full()),
