@@ -6,6 +6,7 @@ It exits with 1 unless every search takes at most 90 s and lands within 2%. It l
 """
 
 import argparse
+import itertools
 import sys
 import tempfile
 import time
@@ -18,7 +19,8 @@ from tvm_fp8.cli import arguments
 from tvm_fp8.ops.definitions import gemm_func
 from tvm_fp8.tuning import folders, session
 
-SHAPES = [(4096, 4096, 4096), (512, 4096, 4096), (128, 4096, 7168)]
+# No record ships for these, and the heuristic was not fitted to them. Each takes the next mode.
+SHAPES = [(2048, 9216, 3072), (128, 9216, 3072), (512, 4608, 3584)]
 MOST_SECONDS, MOST_GAP = 90, 0.02
 FINALISTS = 8
 
@@ -34,8 +36,8 @@ def sweep(space, count):
     return [space.record(index) for index in chosen]
 
 
-def check(shape, args, folder):
-    func, target = gemm_func(arguments.spec_for(args.mode, *shape)), tvm_fp8.target(args.target)
+def check(shape, mode, args, folder):
+    func, target = gemm_func(arguments.spec_for(mode, *shape)), tvm_fp8.target(args.target)
     start = time.monotonic()
     tvm_fp8.tune(func, target, work_dir=folder / "search", trials=args.trials)
     seconds = time.monotonic() - start
@@ -51,7 +53,8 @@ def check(shape, args, folder):
         _, found, *times = run.compare(task, [winner, *finalists])
     gap = found / min(times) - 1
     print(
-        f"{'x'.join(map(str, shape))}: {args.trials} trials in {seconds:.1f} s found {found * 1e6:.2f} µs, "
+        f"{'x'.join(map(str, shape))} {mode}: {args.trials} trials in {seconds:.1f} s "
+        f"found {found * 1e6:.2f} µs, "
         f"{gap:+.1%} from the best of {len(others) + 1} configs: {finalists[np.argmin(times)].settings}\n",
         flush=True,
     )
@@ -61,14 +64,14 @@ def check(shape, args, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shape", type=arguments.shape, nargs="+", default=SHAPES, metavar="MxNxK")
-    parser.add_argument("--mode", choices=arguments.MODES, default="precise")
+    parser.add_argument("--mode", choices=arguments.MODES)
     parser.add_argument("--target")
     parser.add_argument("--trials", type=int, default=64)
     parser.add_argument("--sweep", type=int, default=300)
     args, passed = parser.parse_args(), []
-    for shape in args.shape:
+    for shape, mode in zip(args.shape, itertools.cycle([args.mode] if args.mode else arguments.MODES)):
         with tempfile.TemporaryDirectory() as folder:
-            passed.append(check(shape, args, Path(folder)))
+            passed.append(check(shape, mode, args, Path(folder)))
     return int(not all(passed))
 
 
