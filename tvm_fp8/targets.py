@@ -1,5 +1,6 @@
 """What each architecture can do. No other module compares architecture names."""
 
+import os
 import re
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -98,7 +99,8 @@ def target(name: str | Target | None = None) -> Target:
             f"a target cannot be a {type(name).__name__}: pass a tvm.target.Target, or one of {_NAMES}"
         )
     if name == "llvm":
-        return Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
+        cpu = {"mcpu": tvm.target.codegen.llvm_get_system_cpu(), "num-cores": os.cpu_count() or 1}
+        return Target({"kind": "llvm", **cpu})  # MetaSchedule's own rules need the cores
     if name == "cuda":
         return local_gpu()
     if name not in ARCHITECTURES:

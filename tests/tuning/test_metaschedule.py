@@ -69,7 +69,7 @@ def operands():
 
 
 def test_tune_tir_leaves_other_blocks_to_tvm(parts, records):
-    target, func = tvm.target.Target({**tvm_fp8.target("llvm").export(), "num-cores": 2}), two_layers()
+    target, func = tvm_fp8.target("llvm"), two_layers()
     space, model = tuning.space_generator(target), tuning.CostModel(seeds=2)
     database = ms.tune_tir(
         func, target, str(records), 3, space=space, strategy=few(), cost_model=model, **parts
@@ -90,7 +90,7 @@ def test_tune_tir_leaves_other_blocks_to_tvm(parts, records):
 
 
 def test_tune_relax_tunes_our_tasks_and_tvms(parts, tmp_path):
-    target = tvm.target.Target({**tvm_fp8.target("llvm").export(), "num-cores": 2})
+    target = tvm_fp8.target("llvm")
     arrays, expected = operands()
     a, b, c = (
         relax.Var(n, relax.TensorType(x.shape, str(x.dtype))) for n, x in zip("abc", arrays, strict=True)

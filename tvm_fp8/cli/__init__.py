@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -31,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
     args = parser.parse_args(argv)
     try:
-        status = module.run(args) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"tvm-fp8: {message}", file=sys.stderr)
+            status = module.run(args) or 0
         sys.stdout.flush()
     except Error as error:
         print(f"tvm-fp8: {error}", file=sys.stderr)
