@@ -20,7 +20,10 @@ KERNELS = {
     "waves": (spec(**LARGE, **ROWS), TileConfig(waves=2)),
     "split": (spec(**LARGE), TileConfig(n=32, warpgroups=1, swap=True, split_k=4)),
     "contiguous": (spec(**LARGE, **BLOCKS, grouping="contiguous", groups=4), TileConfig()),
-    "ping_pong": (spec(**LARGE, **FAST, **ROWS), TileConfig(warpgroups=1, waves=2, ping_pong=True)),
+    "ping_pong": (  # its panels would fill shared memory to the last byte
+        spec(**LARGE, **FAST, **ROWS),
+        TileConfig(n=192, warpgroups=1, waves=2, ping_pong=True),
+    ),
     "grouped": (spec(**LARGE, grouping="masked", groups=4), TileConfig()),
 }
 
@@ -105,8 +108,9 @@ def test_a_stage_is_released_only_when_its_last_mma_has_ended(name, runs):
 def test_panels_with_no_slot_leave_during_the_next_k_loop():
     kernel = after("OverlapEpilogue", "fast")
     (staging,) = [x for x in kernel.buffers if x.name == "panels"]
-    assert len(calls(k_loop(kernel.body), ops.STORE_PANEL)) == 4 - int(staging.shape[0]) > 0
-    assert not calls(k_loop(after("OverlapEpilogue", "waves").body), ops.STORE_PANEL)  # no spare registers
+    assert len(calls(k_loop(role(kernel, "compute")), ops.STORE_PANEL)) == 4 - int(staging.shape[0]) > 0
+    crowded = role(after("OverlapEpilogue", "waves"), "compute")
+    assert not calls(k_loop(crowded), ops.STORE_PANEL)  # no spare registers
 
 
 def test_each_role_keeps_only_its_own_steps():
@@ -119,7 +123,7 @@ def test_each_role_keeps_only_its_own_steps():
 
 def test_a_warpgroup_hands_over_before_its_mmas_end_and_touches_no_barrier_of_the_others_tile():
     kernel = after("AlternateTiles", "ping_pong")
-    turn = role(kernel, "compute").body.seq[-2].body.body.seq[0]
+    turn = role(kernel, "compute").body.seq[-1].body.body.seq[0]
     assert kernel.warpgroups == 2
     assert steps(turn.then_case).startswith("wait mma_begin mma mma_commit mma_wait release mma_wait release")
     assert steps(turn.else_case) == ""

@@ -10,7 +10,18 @@ from tvm import tirx
 
 from ..._ir import Stmt, cast, find, rewrite, seq, statements, static, substitute, uses, when
 from . import budget, marks, ops
-from .kernel import SWIZZLE_BYTES, Kernel, calls, registers, rewrite_loops, shared, with_body
+from .kernel import (
+    COMPUTE,
+    SWIZZLE_BYTES,
+    Kernel,
+    calls,
+    in_role,
+    registers,
+    rewrite_loops,
+    role_of,
+    shared,
+    with_body,
+)
 
 WARP_ROWS = 16
 _MOST_K_TILES_APART = 3
@@ -60,17 +71,19 @@ def overlap_epilogue(kernel: Kernel) -> Kernel:
         due = tirx.all(waiting[0] == 1, loop.loop_var <= apart * len(late))
         return with_body(loop, seq(*steps[:at], when(due, *turns), *steps[at:]))
 
-    body = rewrite(kernel.body, tirx.Evaluate, on_store)
+    roles = {role_of(x): x for x in statements(kernel.body)}
+    body = rewrite(roles.pop(COMPUTE).body, tirx.Evaluate, on_store)
     if held:
         body = rewrite_loops(body, marks.STAGES, on_k_loop)
         body = seq(tirx.BufferStore(waiting, 0, [0]), body, when(waiting[0] == 1, *late))
-    return kernel.changed(seq(body, ops.DRAIN_STORES()), [staging, waiting, *saved.values()])
+    body = seq(*roles.values(), in_role(COMPUTE, body, ops.DRAIN_STORES()))
+    return kernel.changed(body, [staging, waiting, *saved.values()])
 
 
 def _can_hold(kernel: Kernel, stores: list[Any]) -> bool:
     if kernel.has_tensor_memory or kernel.ping_pong:  # the next tile's MMAs do not wait for these threads
         return False
-    (k_loop,) = kernel.loops(marks.STAGES)
+    k_loop = kernel.loops(marks.STAGES)[0]
     words = sum(int(ops.target_of(store.args[0]).source.shape[0]) for store in stores)
     persistent = not calls(kernel.body, ops.SEND)
     return (

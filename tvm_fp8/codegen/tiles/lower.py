@@ -39,9 +39,9 @@ def tile_passes() -> list[Any]:
         order_mmas,
         use_tensor_memory,
         pipeline_stages,
-        overlap_epilogue,
         specialise_warps,
         alternate_tiles,
+        overlap_epilogue,  # it takes the shared memory that is left
         rotate_k_loop,
         make_persistent,
         plan_arena,
