@@ -169,6 +169,12 @@ def test_a_tile_with_sums_that_are_never_stored_keeps_its_mmas_asynchronous(m, n
     )
 
 
+@pytest.mark.parametrize(("n", "k", "rows"), [(9, 144, 40), (9216, 272, 9000)])
+def test_groups_with_few_k_tiles_keep_their_mmas_asynchronous(n, k, rows):
+    func = gemm_func(spec(n, k, grouping="masked", groups=8, expected_rows=rows))
+    assert build(compiler.scheduled(func, HOPPER), HOPPER).binary.lost_performance == []
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("shape", [shape for group in GROUPS.values() for shape in group], ids=str)

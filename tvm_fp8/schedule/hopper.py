@@ -149,10 +149,13 @@ def _bands(matmul: Matmul, tile: TileConfig) -> list[int]:
 def _unrolls(matmul: Matmul, tile: TileConfig) -> tuple[int, ...]:
     """Unrolling hides the K loop's own work behind promotion.
 
-    But where some of a tile's sums are provably never stored, it makes ptxas serialise the MMAs.
+    But it makes ptxas serialise the MMAs where some of a tile's sums are provably never stored, and where it
+    leaves a group no loop.
     """
     columns = static(matmul.m if tile.swap else matmul.n)
-    return (2, 4) if matmul.promotes and (columns is None or columns >= tile.columns) else (1,)
+    if not matmul.promotes or (columns is not None and columns < tile.columns):
+        return (1,)
+    return tuple(x for x in (2, 4) if not matmul.grouped or matmul.depth >= 2 * x * K_TILE) or (1,)
 
 
 def _has_no_second_tile(matmul: Matmul, config: TileConfig, multiprocessors: int) -> bool:

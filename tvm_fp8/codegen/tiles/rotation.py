@@ -27,7 +27,8 @@ def _gains(kernel: Kernel, loop: Any) -> bool:
     So does a loop whose scales depend on the block's rank, which ptxas would read again between the MMAs.
     """
     drains = sum(ops.MMA_WAIT.matches(x) and not int(x.value.args[0]) for x in statements(loop.body))
-    if not drains or (static(loop.extent) or 0) < 2:
+    # Where unrolling leaves no loop, ptxas may serialise the rotated MMAs.
+    if not drains or (static(loop.extent) or 0) <= 2 * marks.value(loop, marks.UNROLL):
         return False
     return kernel.warpgroups == 1 or (drains > 1 and not uses(loop, kernel.rank))
 
