@@ -44,6 +44,7 @@ CASES = {
     ),
     "blocks_192": (spec(n=520, **BLOCKS), TileConfig(n=192, cluster=2)),
     "blocks_176": (spec(n=1500, **BLOCKS), TileConfig(n=176, cluster=2, across=True)),
+    "blocks_192_by_four": (spec(n=1500, **BLOCKS), TileConfig(n=192, cluster=4, across=True)),
     "wide": (spec(n=600, **BLOCKS, **BF16), TileConfig(wide=2, cluster=4, across=True, unroll=4)),
     "wide_precise": (spec(n=300, **ROWS), TileConfig(n=96, wide=2)),
     "blocks_both_sides": (spec(scale_a="1x128", scale_b="1x128"), TileConfig(n=96)),

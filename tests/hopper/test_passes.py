@@ -17,6 +17,7 @@ LARGE = {"n": 4096, "k": 1024, "out_dtype": "bfloat16"}
 KERNELS = {
     "fast": (spec(**LARGE, **FAST, **ROWS), TileConfig(n=256, cluster=2, prefetch=2)),
     "blocks": (spec(**LARGE, **BLOCKS), TileConfig(n=192)),
+    "fours": (spec(n=22016, k=11008, **BLOCKS), TileConfig(n=192, cluster=4, across=True)),
     "waves": (spec(**LARGE, **ROWS), TileConfig(waves=2)),
     "split": (spec(**LARGE), TileConfig(n=32, warpgroups=1, swap=True, split_k=4)),
     "contiguous": (spec(**LARGE, **BLOCKS, grouping="contiguous", groups=4), TileConfig()),
@@ -71,6 +72,11 @@ def test_a_groups_rows_bound_its_tile_loop():
     _, rows, columns = after("BindThreads", "grouped").loops(marks.TILE)
     assert "rows" in {var.name for var in find(rows.extent, tvm.ir.Var)}
     assert int(columns.extent) == 32
+
+
+def test_a_tile_stages_only_its_own_clusters_scales():
+    (scales,) = [x for x in after("BindThreads", "fours").buffers if x.name == "scale_b"]
+    assert [*map(int, scales.shape)] == [4 * 192 // 128, 11008 // 128]
 
 
 def test_only_the_operand_that_a_cluster_shares_is_multicast():

@@ -91,6 +91,8 @@ def staged_inputs(matmul: Matmul, config: TileConfig, instruction_rows: int) -> 
         if not vector.each_block:
             once += 2 * _padded(length * vector.itemsize)
         elif vector.coarse and _are_few(matmul):
+            if config.cluster > 2 and length > PROMOTION and length % PROMOTION:
+                length *= config.cluster  # TVM bounds these blocks' scales only by their whole cluster's
             once += 2 * _padded(
                 (ceil_div(length, PROMOTION) + 2) * ceil_div(matmul.depth, K_TILE) * vector.itemsize
             )

@@ -136,7 +136,10 @@ def _skip_empty_tiles(nest: Stmt) -> Stmt:
 
 
 def _size_shared_buffers(nest: Stmt) -> Stmt:
-    """TVM clips a tile to the tensor that it copies. Threads outside the output read it too."""
+    """TVM clips a tile to the tensor that it copies, but threads outside the output read it too.
+
+    And where it cannot bound a copy's extent, it takes the whole tensor's.
+    """
     analyzer = analyzer_for(nest)
     outer = [x.loop_var for x in find(nest, tirx.For, lambda x: marks.TILE in x.annotations)]
 
@@ -148,10 +151,11 @@ def _size_shared_buffers(nest: Stmt) -> Stmt:
         for s in find(nest, tirx.AllocBuffer)
         if s.buffer.scope() == SHARED
     }
-    for buffer, indices in accesses(nest):
-        for at, index in enumerate(indices if buffer in shapes else ()):
-            if not uses(index, *outer):  # else the bound is loose
-                shapes[buffer][at] = max(shapes[buffer][at], most(index) + 1)
+    places = list(accesses(nest))
+    for buffer, shape in shapes.items():
+        for at, indices in enumerate(zip(*(x for other, x in places if other.same_as(buffer)), strict=True)):
+            # The bound of an index that depends on the tile is loose.
+            shape[at] = max(shape[at] if uses(index, *outer) else most(index) + 1 for index in indices)
     sized = {x: shared(x.name.removesuffix("_shared.dyn"), shape, x.dtype) for x, shape in shapes.items()}
     nest = redirect(nest, lambda buffer, indices: (sized[buffer], indices) if buffer in sized else None)
     return rewrite(nest, tirx.AllocBuffer, lambda s: tirx.AllocBuffer(sized.get(s.buffer, s.buffer)))
