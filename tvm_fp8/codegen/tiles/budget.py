@@ -17,6 +17,9 @@ SWIZZLE_ALIGNMENT = SWIZZLE_ROWS * SWIZZLE_BYTES
 _ALIGNMENT = 128
 _EPILOGUE_REGISTERS = 16
 
+# blocks in a cluster -> how many of an H100's multiprocessors such clusters can fill at once, as timed
+_FILLED = {1: 132, 2: 132, 3: 117, 4: 120, 6: 102, 8: 120}
+
 # warpgroups that compute -> registers of (one of their threads, a producer's thread), after setmaxnreg
 REBALANCED = {2: (232, 40), 3: (160, 32)}
 
@@ -29,8 +32,8 @@ class Launch:
 
 
 def resident_clusters(multiprocessors: int, size: int) -> int:
-    """A cluster lies within one GPC. Pairs fill them all; larger ones leave one SM in eleven idle."""
-    return max(1, (multiprocessors if size <= 2 else multiprocessors * 10 // 11) // size)
+    """A cluster lies within one GPC, so that only pairs fill them all."""
+    return max(1, multiprocessors * _FILLED.get(size, _FILLED[4]) // _FILLED[1] // size)
 
 
 def thread_registers(warpgroups: int) -> int:
