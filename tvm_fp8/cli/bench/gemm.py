@@ -1,4 +1,4 @@
-"""`gemm` in its three modes, beside cuBLASLt, CUTLASS and DeepGEMM."""
+"""`gemm` in its three modes, beside torch and DeepGEMM."""
 
 from ...ops.gemm import gemm
 from ..arguments import MODES
