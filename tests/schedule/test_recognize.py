@@ -5,7 +5,7 @@ from spellings import BF16, E4M3, E5M2, F32, SPELLINGS, A, B, C, K, M, N, f32, f
 from tvm import s_tir, te
 from tvm.script import tirx as T
 
-from tvm_fp8 import Error
+from tvm_fp8 import Error, explain
 from tvm_fp8.ops.definitions import GemmSpec, gemm_func
 from tvm_fp8.schedule.matmul import ACCUMULATE, recognize
 
@@ -139,6 +139,12 @@ def _adds_to_its_neighbour(a: A, b: B, c: C):
 )
 def test_takes_nothing_that_its_schedules_would_get_wrong(make):
     assert recognize(make()) is None
+
+
+@pytest.mark.parametrize("name", ["fp8.acumulate", "accumulate"])
+def test_a_misspelt_attribute_is_reported(name):
+    with pytest.warns(RuntimeWarning, match=f"{name} has no effect: did you mean fp8.accumulate"):
+        explain(gemm_func(GemmSpec(N, K)).with_attr(name, "fast"), "sm_90a")
 
 
 def test_refuses_an_unknown_way_to_accumulate():

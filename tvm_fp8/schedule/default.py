@@ -1,5 +1,7 @@
 """Picks the schedule of a function that has none."""
 
+import difflib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,7 @@ from tvm.target import Target
 from . import blackwell, cpu, hopper, warp_family
 from .elementwise import schedule_remaining
 from .family import Family
-from .matmul import Matmul, recognize
+from .matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS, Matmul, recognize
 from .normalize import normalize
 from .refusal import refuse_slow_matmuls
 from .widening import widen_operands
@@ -35,6 +37,7 @@ def by_heuristic(family: Family, matmul: Matmul, target: Target) -> Any:
 
 def schedule_function(func: tirx.PrimFunc, target: Target, choose: Chooser = by_heuristic) -> tirx.PrimFunc:
     """Schedules each matmul with the config that `choose` gives, then the other blocks."""
+    _warn_of_misspelt_attributes(func)
     func = widen_operands(normalize(func), lambda matmul: family_for(matmul, target))
     sch = None  # one for all: a new one could not prove that ragged tiles cover what the next matmul reads
     while (matmul := recognize(func)) and (family := family_for(matmul, target)):
@@ -44,3 +47,11 @@ def schedule_function(func: tirx.PrimFunc, target: Target, choose: Chooser = by_
     if target.kind.name != "llvm":
         refuse_slow_matmuls(func)
     return schedule_remaining(func, target)
+
+
+def _warn_of_misspelt_attributes(func: tirx.PrimFunc) -> None:
+    ours = ACCUMULATE, EXPECTED_ROWS, EXPECTED_BATCH
+    for name in map(str, func.attrs.keys()):
+        if name not in ours and (meant := difflib.get_close_matches(name, ours, 1, cutoff=0.8)):
+            message = f"the function attribute {name} has no effect: did you mean {meant[0]}?"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
