@@ -2,13 +2,13 @@
 
 import pytest
 import tvm
-from tile_cases import HOPPER, ROWS, spec
+from tile_cases import FAST, HOPPER, ROWS, scheduled, spec
 from tvm import s_tir, te, tirx
 
 import tvm_fp8
 from tvm_fp8._ir import find, rewrite, seq, substitute
 from tvm_fp8.ops.definitions import gemm_func
-from tvm_fp8.schedule import TileConfig, schedule_matmul
+from tvm_fp8.schedule import TileConfig, schedule_matmul, stages
 from tvm_fp8.tensor_intrin.ops import MMA_ASYNC
 
 E4M3 = "float8_e4m3fn"
@@ -117,6 +117,14 @@ def test_accumulators_touched_in_flight_are_refused():
 
     with pytest.raises(tvm_fp8.Error, match=r"loop i_2_init.*while MMAs into it are in flight"):
         tvm_fp8.compile(with_after_the_mma(zero_again), HOPPER)
+
+
+def test_ping_pong_with_split_k_is_refused():
+    sch = scheduled(spec(k=1168, **FAST), TileConfig(n=32, warpgroups=1, split_k=2))
+    loops = (loop for block in sch.get_child_blocks(stages.root(sch)) for loop in sch.get_loops(block))
+    sch.annotate(next(x for x in loops if "fp8.stages" in sch.get(x).annotations), "fp8.ping_pong", 1)
+    with pytest.raises(tvm_fp8.Error, match="cannot go with split-K"):
+        tvm_fp8.compile(sch.mod, HOPPER)
 
 
 def test_mixed_variants_are_refused():

@@ -21,11 +21,14 @@ from .kernel import (
     shared,
     with_body,
 )
+from .verify import require
 
 
 def alternate_tiles(kernel: Kernel) -> Kernel:
     if not kernel.ping_pong:
         return kernel
+    rule = f'"{marks.PING_PONG}" cannot go with split-K, whose blocks have one tile each; drop either'
+    require(not calls(kernel.body, ops.SEND), tuple(kernel.loops(marks.STAGES)), rule)
     turns, walked = shared("turns", [2], "uint64"), registers("walked", 1, "int32")
 
     def on_tiles(loop: Any) -> Stmt:
