@@ -48,7 +48,7 @@ class Weights:
     per_output: float = 0.0814
     per_stalled_output: float = 0.011  # where it cannot wait in registers
     per_scattered_output: float = 0.205  # where it is stored transposed
-    per_heavy_output: float = 0.12  # where it takes an activation or a residual
+    per_heavy_output: float = 0.12  # where it takes an activation or a residual; set, not fitted
     hand_over: float = 1040  # what an epilogue still costs in ping-pong
     exchange: float = 2.48
     per_exchanged: float = 0.265
