@@ -18,6 +18,7 @@ from scipy.optimize import least_squares
 from tvm_fp8.cli.arguments import spec_for
 from tvm_fp8.ops.definitions import gemm_func
 from tvm_fp8.schedule import TileConfig
+from tvm_fp8.schedule.family import stacked
 from tvm_fp8.schedule.hopper_cost import WEIGHTS, Weights, microseconds
 from tvm_fp8.schedule.matmul import recognize
 
@@ -43,7 +44,7 @@ def read(path):
 
 
 def predicted(matmul, configs, weights):
-    return np.array([microseconds(matmul, config, MULTIPROCESSORS, weights) for config in configs])
+    return microseconds(matmul, stacked(configs), MULTIPROCESSORS, weights)
 
 
 def fit(contests):

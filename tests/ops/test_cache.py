@@ -58,7 +58,7 @@ def test_a_kernel_comes_back_from_disk(place, folder, monkeypatch):
     cache.forget()
     forbid_compiling(monkeypatch)
     assert_equal(place.call(gemm, *arguments), product(*wide), "bfloat16")
-    assert len([*folder.iterdir()]) == 1
+    assert len([*folder.glob("*.zip")]) == 1
 
 
 def test_all_that_shapes_the_code_is_in_the_key(monkeypatch):

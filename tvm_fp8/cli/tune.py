@@ -13,7 +13,7 @@ from .. import targets
 from ..errors import Error
 from ..ops.definitions import GemmSpec, gemm_func
 from ..ops.tuning import tune
-from ..schedule.buckets import bucket
+from ..schedule.buckets import bucket, step
 from . import arguments
 from .model_shapes import Model
 
@@ -101,13 +101,13 @@ def _kernels(subject: str, args: argparse.Namespace, on_gpu: bool) -> Iterator[t
                 yield _kernel(mode, name, m, n, k)
             for name, (n, k) in expert_layers.items():
                 share = -(-m * model.size("num_experts_per_tok") // groups)
-                label, spec = _kernel(mode, f"{groups} {name}", share, n, k)
+                label, spec = _kernel(mode, f"{groups} {name}", bucket(share), n, k)
                 # The CPU multiplies a group at a time.
                 yield label, replace(spec, grouping="contiguous", groups=groups) if on_gpu else spec
 
 
 def _kernel(mode: str, name: str, m: int, n: int, k: int) -> tuple[str, GemmSpec]:
-    return f"{mode:<8}{f'{bucket(m)}x{n}x{k}':>20}  {name}".rstrip(), arguments.spec_for(mode, m, n, k)
+    return f"{mode:<8}{f'{step(m)}x{n}x{k}':>20}  {name}".rstrip(), arguments.spec_for(mode, m, n, k)
 
 
 def _is_model(subject: str) -> bool:

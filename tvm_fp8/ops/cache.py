@@ -8,13 +8,14 @@ import functools
 import hashlib
 import importlib.metadata
 import inspect
+import json
 import os
 import platform
 import time
 import warnings
 import zipfile
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +43,15 @@ class Kernel:
 
     define: Callable[..., tirx.PrimFunc]
     arguments: tuple[Hashable, ...]
+    records: bool = True  # whether tuning records may choose its schedule
+    rows: int | None = field(default=None, compare=False)  # of the call that wants it, for `explain`
 
     def func(self) -> tirx.PrimFunc:
         return self.define(*self.arguments).with_attr("global_symbol", _archive.ENTRY_POINT)
 
 
 _loaded: dict[tuple[Kernel, str], tvm_ffi.Function] = {}
+_tables: dict[tuple[Kernel, str], list[tuple[int, int]]] = {}
 programs: dict[Hashable, Any] = {}  # the planned calls, which hold these functions
 
 
@@ -70,10 +74,29 @@ def add(kernel: Kernel, target: Target, entry: bytes) -> tvm_ffi.Function:
     return _loaded.setdefault((kernel, str(target)), _archive.load(entry))
 
 
+def dispatch_table(kernel: Kernel, target: Target) -> list[tuple[int, int]]:
+    """The M to plan the kernel for, by its actual M: from memory, else from disk, else from the scheduler."""
+    key = kernel, str(target)
+    if key not in _tables:
+        file = path(kernel, target).with_suffix(".json")
+        try:
+            _tables[key] = [(most, planned) for most, planned in json.loads(file.read_bytes())]
+        except (OSError, ValueError):
+            from ..tuning import dispatch, lookup
+
+            with tvm.transform.PassContext(), MemoryDatabase():
+                _tables[key] = (
+                    dispatch.table(kernel.func(), target, lookup.sources if kernel.records else tuple) or []
+                )
+            _write(file, json.dumps(_tables[key]).encode())
+    return _tables[key]
+
+
 def forget() -> None:
     """Empties the memory cache, so that the next call looks at the disk and the tuning records again."""
     programs.clear()
     _loaded.clear()
+    _tables.clear()
 
 
 def folder() -> Path:
@@ -86,7 +109,7 @@ def path(kernel: Kernel, target: Target) -> Path:
     """Where the entry lies. Its name is a digest of all that shapes the code."""
     define = kernel.define
     identity = [
-        (define.__module__, define.__qualname__, kernel.arguments),
+        (define.__module__, define.__qualname__, kernel.arguments, kernel.records),
         _digest(Path(inspect.getfile(define))),
         _package_digest(),  # with the arguments and the target, this settles the heuristic's schedule
         _user_records(kernel, target),
@@ -108,7 +131,8 @@ def compile_entry(kernel: Kernel, target: Target) -> bytes:
 
     func = with_our_alignment(kernel.func()) if target.kind.name == "llvm" else kernel.func()
     with tvm.transform.PassContext(), MemoryDatabase():  # not the caller's, which are no part of the key
-        return _archive.pack(compiler.compile(func, target).mod)
+        mod = func if kernel.records else compiler.scheduled_with_choices(func, target, tuple)[0]
+        return _archive.pack(compiler.compile(mod, target).mod)
 
 
 def with_our_alignment(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -1,18 +1,16 @@
 """`gemm` and `grouped_gemm`."""
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .._ir import ceil_div
 from ..errors import Error
-from ..schedule.buckets import bucket
 from . import operands
 from .arrays import CPU, Array, dtype_name
-from .cache import Kernel
-from .definitions import GemmSpec, gemm_func
+from .definitions import GemmSpec
+from .dispatch import kernel_for
 from .plan import Plan
 from .program import Operation
 
@@ -92,7 +90,7 @@ def _gemm(
     ).legal(plan)
     destination, result = plan.output(out, inputs.out_shape, dtype)
     if result.size:
-        plan.launch(Kernel(gemm_func, (inputs.spec,)), *inputs.packed(plan), destination)
+        plan.launch(kernel_for(inputs.spec, a.shape[-2], plan.target), *inputs.packed(plan), destination)
     return result
 
 
@@ -135,8 +133,8 @@ def _grouped_gemm(
         return result
     if expected_rows is None:
         expected_rows = a.shape[-2] if counts else ceil_div(a.shape[0], spec.groups)
-    spec = replace(spec, expected_rows=bucket(expected_rows))
-    plan.launch(Kernel(gemm_func, (spec,)), *inputs.packed(plan), plan.packed(rows), destination)
+    kernel = kernel_for(spec, expected_rows, plan.target)
+    plan.launch(kernel, *inputs.packed(plan), plan.packed(rows), destination)
     return result
 
 

@@ -6,7 +6,6 @@ from itertools import product
 from .._ir import ceil_div
 from ..errors import Error
 from ..formats import E8M0, SUB_BYTE
-from ..schedule.buckets import bucket
 from . import sub_byte
 from .arrays import Array, Shape
 from .definitions import BLOCK, MX_BLOCK, SCALE_PITCH, GemmSpec, Grouping, Scale
@@ -71,7 +70,7 @@ def check(
     b = _check_factors(a, b, grouping)
     if accumulate not in ACCUMULATE_MODES:
         raise Error(f"`accumulate` is {accumulate!r}, but must be 'precise' or 'fast'")
-    (m, k), n = a.shape[-2:], b.shape[-2]
+    n, k = b.shape[-2:]
     kind_a, scale_a = _classify(scale_a, a, ("row", "1x128", "128x128"))
     kind_b, scale_b = _classify(scale_b, b, ("row", "128x128", "1x128"))
     if "1x32" in (kind_a, kind_b) and (kind_a != kind_b or a.dtype not in OCP):
@@ -96,7 +95,6 @@ def check(
         scale_b=kind_b,
         bias=None if bias is None else bias.dtype,
         accumulate=accumulate,
-        expected_rows=bucket(m),
         grouping=grouping,
     )
     if grouping == "batched":

@@ -6,8 +6,8 @@ from typing import Any
 from ..errors import Error
 from . import operands
 from .arrays import Array, dtype_name
-from .cache import Kernel
-from .definitions import BLOCK, gemm_func
+from .definitions import BLOCK
+from .dispatch import kernel_for
 from .plan import Plan
 from .program import Operation
 
@@ -51,6 +51,6 @@ def _swiglu_gemm(
     storage, strides = operands.pitched(scales)
     values, scale = plan.empty((m, n // 2), dtype), plan.empty(storage, "float32")
     if values.size:
-        kernel = Kernel(gemm_func, (replace(inputs.spec, swiglu=True),))
+        kernel = kernel_for(replace(inputs.spec, swiglu=True), m, plan.target)
         plan.launch(kernel, *inputs.packed(plan), values, scale)
     return values, scale.view(scales, strides)

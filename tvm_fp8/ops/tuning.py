@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from tvm.target import Target
 
 from .. import compiler, cuda_runtime, targets
 from ..errors import Error
+from ..schedule.buckets import step
 from ..tuning import folders, lookup, shipped
-from ..tuning.records import Problem, Record, machine
+from ..tuning.records import Problem, Record, machine, with_rows
 from . import cache
 from .definitions import GemmSpec, gemm_func
 from .program import rehearsal
@@ -33,7 +35,7 @@ def tune(
     """Searches for each matmul's fastest config, until `work_dir` holds that many `trials` of it.
 
     `compile` and `gemm` find the records if `work_dir` is left out, or is named in $TVM_FP8_RECORDS;
-    `compile` also finds them within `with database:`. A symbolic M is tuned for the bucket of each of `rows`,
+    `compile` also finds them within `with database:`. A symbolic M is tuned for each of `rows`,
     by default the function's "fp8.expected_rows". `farm` is an RPC tracker's "HOST:PORT/KEY". A candidate is
     given up after about `timeout` seconds.
     """
@@ -93,7 +95,11 @@ def explain(subject: Any, /, *args: Any, **kwargs: Any) -> list[lookup.Choice]:
     with rehearsal() as kernels:
         subject(*args, **kwargs)
     with MemoryDatabase():  # as in the kernel cache
-        return [x for kernel, target in kernels for x in _explain_module(kernel.func(), target)]
+        found = [
+            (x, kernel.rows) for kernel, target in kernels for x in _explain_module(kernel.func(), target)
+        ]
+    # One kernel serves many M, so the problem names the caller's.
+    return [replace(x, problem=with_rows(x.problem, step(rows))) if rows else x for x, rows in found]
 
 
 def _explain_module(mod: compiler.Module, target: str | Target | None = None) -> list[lookup.Choice]:

@@ -7,8 +7,7 @@ from typing import Any
 from tvm.target import Target
 
 from ..errors import Error
-from ..schedule.buckets import BUCKETS
-from . import workers
+from . import dispatch, workers
 from .cache import Kernel
 from .copies import copy_func
 from .definitions import GemmSpec
@@ -35,10 +34,9 @@ def _for_any_rows(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     spec = kernel.arguments[0]
     on_gpu = target.kind.name != "llvm"
     if isinstance(spec, GemmSpec):
-        for rows in BUCKETS:
-            yield replace(kernel, arguments=(replace(spec, expected_rows=rows),))
+        yield from dispatch.all_kernels(spec, target)
         if spec.scale_a == "tensor":  # one scale for one row reads as a row scale
-            yield replace(kernel, arguments=(replace(spec, scale_a="row", expected_rows=BUCKETS[0]),))
+            yield dispatch.kernel_for(replace(spec, scale_a="row"), 1, target)
         if spec.scale_a != "1x128":
             return
         bits = "uint32"  # whether the scales need a copy depends on M

@@ -35,10 +35,15 @@ def by_heuristic(family: Family, matmul: Matmul, target: Target) -> Any:
     return family.heuristic(matmul, target)
 
 
+def prepared(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    """With its matmuls in the form, and of the types, that the target's families take."""
+    return widen_operands(normalize(func), lambda matmul: family_for(matmul, target))
+
+
 def schedule_function(func: tirx.PrimFunc, target: Target, choose: Chooser = by_heuristic) -> tirx.PrimFunc:
     """Schedules each matmul with the config that `choose` gives, then the other blocks."""
     _warn_of_misspelt_attributes(func)
-    func = widen_operands(normalize(func), lambda matmul: family_for(matmul, target))
+    func = prepared(func, target)
     sch = None  # one for all: a new one could not prove that ragged tiles cover what the next matmul reads
     while (matmul := recognize(func)) and (family := family_for(matmul, target)):
         sch = sch or s_tir.Schedule(func)

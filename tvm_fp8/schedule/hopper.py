@@ -1,10 +1,11 @@
 """The wgmma family: which tile configs fit on Hopper, and which to take."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
+import numpy as np
 from tvm import s_tir
 from tvm.target import Target
 
@@ -16,7 +17,7 @@ from ..targets import Feature, architecture, multiprocessors
 from ..tensor_intrin import wgmma
 from ..tensor_intrin.instruction import MatrixInstruction
 from . import hopper_cost, tiles
-from .family import Family
+from .family import Family, stacked
 from .matmul import PROMOTION, Matmul
 from .tiles import K_TILE, TileConfig
 
@@ -34,6 +35,7 @@ _SPLITS = (2, 3, 4, 6, 8)
 _PANEL_SLOT = wgmma.M * 128  # the least that a warpgroup's stores need
 _BARRIERS = 1024
 _FEW_ROWS = 256  # up to here, reading B is what takes the time
+_PREFETCH = 4
 _MOST_SWAPPED = 64
 _MOST_SPLIT = 144  # wider tiles spill while they add the parts
 
@@ -99,45 +101,47 @@ def shared_memory(matmul: Matmul, config: TileConfig) -> int:
 def space(matmul: Matmul, target: Target) -> list[TileConfig]:
     """Each tiling with every depth, band, unrolling and prefetch that is worth a trial."""
     configs = []
-    for tiling in tilings(matmul, target):
+    for tiling, _ in tilings(matmul, target):
         depths = sorted({tiling.stages, max(tiling.stages - 1, 2)})
         bands = _bands(matmul, tiling)
-        prefetches = (0, 2, 4) if tiling.prefetch else (0,)
+        prefetches = (0, 2, _PREFETCH) if matmul.rows <= _FEW_ROWS else (0,)
         for stages, band, unroll, prefetch in product(depths, bands, _unrolls(matmul, tiling), prefetches):
             configs.append(replace(tiling, stages=stages, band=band, unroll=unroll, prefetch=prefetch))
     return configs
 
 
-def tilings(matmul: Matmul, target: Target) -> Iterator[TileConfig]:
-    """The tile shapes and clusters that fit and are not plainly wasteful, with as many stages as fit."""
+def tilings(matmul: Matmul, target: Target) -> Iterator[tuple[TileConfig, Any]]:
+    """The tile shapes and clusters that fit and are not plainly wasteful, with as many stages as fit.
+
+    The matmul's rows may be an array. Each tiling comes with the mask of those that it suits.
+    """
     room, sms = architecture(target).shared_memory, multiprocessors(target)
-    usual = TileConfig(stages=2, prefetch=4 * (matmul.rows <= _FEW_ROWS))
     for swap, n, grid in product((False, True), wgmma.WIDTHS, _FRAGMENT_GRIDS):
-        tile = replace(usual, swap=swap, n=n, **grid)
-        tile = replace(tile, unroll=_unrolls(matmul, tile)[-1])
-        if _is_wasteful(matmul, tile) or objection(matmul, tile, target):
+        tile = TileConfig(stages=2, swap=swap, n=n, **grid)
+        useful = np.logical_not(_is_wasteful(matmul, tile))
+        if not useful.any() or objection(matmul, tile, target):
             continue
-        down, along = hopper_cost.tile_counts(matmul, tile)
-        options = [tile]
-        options += [
-            replace(tile, cluster=c, across=x)
-            for c in (2, 4)
-            for x in (False, True)
-            if c <= (along if x else down)
-        ]
-        if tile.waves * tile.wide == 1 and n <= _MOST_SPLIT:
-            splits = [
-                x
-                for x in _SPLITS
-                if down * along * matmul.batches <= budget.resident_clusters(sms, x)
-                and matmul.depth >= 2 * K_TILE * x
-            ]
-            options += [replace(tile, split_k=x) for x in splits]
-        for config in options:
-            if not objection(matmul, config, target) and not _has_no_second_tile(matmul, config, sms):
+        tile = replace(tile, unroll=_unrolls(matmul, tile)[-1])
+        for config, suits in _clusters(matmul, tile, sms):
+            suits = useful & suits
+            if config.ping_pong:  # it needs a second tile
+                suits = suits & (hopper_cost.tiles(matmul, config) * config.cluster > sms)
+            if suits.any() and not objection(matmul, config, target):
                 least = shared_memory(matmul, config)
                 more = (room - least) // (shared_memory(matmul, replace(config, stages=3)) - least)
-                yield replace(config, stages=min(2 + more, _MOST_STAGES))
+                yield replace(config, stages=min(2 + more, _MOST_STAGES)), suits
+
+
+def _clusters(matmul: Matmul, tile: TileConfig, multiprocessors: int) -> Iterator[tuple[TileConfig, Any]]:
+    """The tile alone, beside others, or split along K; and for which rows there are tiles enough."""
+    down, along = hopper_cost.tile_counts(matmul, tile)
+    yield tile, True
+    for size, across in product((2, 4), (False, True)):
+        yield replace(tile, cluster=size, across=across), size <= (along if across else down)
+    if tile.waves * tile.wide == 1 and tile.n <= _MOST_SPLIT:
+        for parts in (x for x in _SPLITS if matmul.depth >= 2 * K_TILE * x):
+            resident = budget.resident_clusters(multiprocessors, parts)
+            yield replace(tile, split_k=parts), down * along * matmul.batches <= resident
 
 
 def _bands(matmul: Matmul, tile: TileConfig) -> list[int]:
@@ -158,22 +162,17 @@ def _unrolls(matmul: Matmul, tile: TileConfig) -> tuple[int, ...]:
     return tuple(x for x in (2, 4) if not matmul.grouped or matmul.depth >= 2 * x * K_TILE) or (1,)
 
 
-def _has_no_second_tile(matmul: Matmul, config: TileConfig, multiprocessors: int) -> bool:
-    return config.ping_pong and hopper_cost.tiles(matmul, config) * config.cluster <= multiprocessors
-
-
-def _is_wasteful(matmul: Matmul, tile: TileConfig) -> bool:
-    rows, columns = (matmul.columns, matmul.rows) if tile.swap else (matmul.rows, matmul.columns)
-    too_large = tile.columns - 8 * tile.wide >= max(columns, 1) or tile.rows(wgmma.M) - wgmma.M >= max(
-        rows, 1
-    )
-    too_small = tile.n < min(columns, 96 if tile.wide > 1 or tile.ping_pong else 32)
+def _is_wasteful(matmul: Matmul, tile: TileConfig) -> Any:
+    if tile.waves * tile.columns * matmul.parts // 2 > _most_sums(matmul, tile):
+        return True
+    rows, columns = hopper_cost.oriented(matmul, tile)
+    too_large = (tile.columns - 8 * tile.wide >= columns) | (tile.rows(wgmma.M) - wgmma.M >= rows)
+    too_small = tile.n < np.minimum(columns, 96 if tile.wide > 1 or tile.ping_pong else 32)
     if tile.swap:  # it is stored value by value; and a group that overflows it reads B again
-        awkward = tile.waves * tile.n > _MOST_SWAPPED or matmul.rows > (32 if matmul.grouped else _FEW_ROWS)
+        awkward = (tile.waves * tile.n > _MOST_SWAPPED) | (columns > (32 if matmul.grouped else _FEW_ROWS))
     else:  # an odd width makes a narrow panel
-        awkward = tile.n % 16 > 0 and 64 < tile.n < columns
-    spills = tile.waves * tile.columns * matmul.parts // 2 > _most_sums(matmul, tile)
-    return too_large or too_small or awkward or spills
+        awkward = tile.n % 16 > 0 and 64 < tile.n < matmul.columns
+    return too_large | too_small | awkward
 
 
 def _most_sums(matmul: Matmul, tile: TileConfig) -> int:
@@ -186,18 +185,32 @@ def _most_sums(matmul: Matmul, tile: TileConfig) -> int:
     return 192 if sum(vector.axis == 1 for vector in matmul.vectors) <= 1 else 160
 
 
-def estimate(matmul: Matmul, config: TileConfig, target: Target) -> float:
+def estimate(matmul: Matmul, config: TileConfig, target: Target) -> Any:
     return hopper_cost.microseconds(matmul, config, multiprocessors(target))
 
 
 def heuristic(matmul: Matmul, target: Target) -> TileConfig:
-    sms = multiprocessors(target)
-
-    def cost(config: TileConfig) -> tuple[int, float]:
-        return len(tiles.repacked(matmul, config, wgmma.M)), hopper_cost.microseconds(matmul, config, sms)
-
-    best = sorted(tilings(matmul, target), key=cost)[:_FINALISTS]
-    return min((replace(tile, band=band) for tile in best for band in _bands(matmul, tile)), key=cost)
+    return for_rows(matmul, [matmul.rows], target)[0]
 
 
-FAMILY = Family("wgmma", TileConfig, accepts, space, heuristic, apply, objection, estimate)
+def for_rows(matmul: Matmul, counts: Sequence[int], target: Target) -> list[TileConfig]:
+    """For each M, the tiling that is estimated to be fastest, with its best band."""
+    rows = np.array(counts)
+    configs, masks = zip(*tilings(matmul.with_rows(rows), target), strict=True)
+    copies = np.array([len(tiles.repacked(matmul, config, wgmma.M)) for config in configs])
+    tiling, count = np.nonzero([np.broadcast_to(mask, rows.shape) for mask in masks])
+    times = np.full((len(configs), len(counts)), np.inf)
+    times[tiling, count] = estimate(matmul.with_rows(rows[count]), stacked(configs, tiling), target)
+
+    def best(own: Matmul, times: np.ndarray) -> TileConfig:
+        suited = np.isfinite(times)
+        times = np.where(copies == copies[suited].min(), times, np.inf)
+        finalists = [configs[at] for at in times.argsort(kind="stable")[:_FINALISTS] if times[at] < np.inf]
+        banded = [replace(tile, band=band) for tile in finalists for band in _bands(own, tile)]
+        winner = banded[estimate(own, stacked(banded), target).argmin()]
+        return replace(winner, prefetch=_PREFETCH if own.rows <= _FEW_ROWS else 0)
+
+    return [best(matmul.with_rows(count), column) for count, column in zip(counts, times.T, strict=True)]
+
+
+FAMILY = Family("wgmma", TileConfig, accepts, space, heuristic, apply, objection, estimate, for_rows=for_rows)

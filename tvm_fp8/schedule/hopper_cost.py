@@ -1,7 +1,12 @@
-"""A model of how long a wgmma kernel takes, for ranking configs. Times are in cycles."""
+"""A model of how long a wgmma kernel takes, for ranking configs. Times are in cycles.
+
+M and the fields of the config may be arrays, so that thousands of pairs are ranked at once.
+"""
 
 from dataclasses import dataclass
-from math import gcd
+from typing import Any
+
+import numpy as np
 
 from .._ir import ceil_div
 from ..codegen.tiles import budget
@@ -60,81 +65,81 @@ class Weights:
 WEIGHTS = Weights()
 
 
-def tile_counts(matmul: Matmul, config: TileConfig) -> tuple[int, int]:
+def oriented(matmul: Matmul, config: TileConfig) -> tuple[Any, Any]:
+    """The extents along the instruction's rows and along its columns."""
+    m, n = np.maximum(matmul.rows, 1), max(matmul.columns, 1)
+    return np.where(config.swap, n, m), np.where(config.swap, m, n)
+
+
+def tile_counts(matmul: Matmul, config: TileConfig) -> tuple[Any, Any]:
     """Down and along, in the tiles of whole clusters."""
-    rows, columns = (matmul.columns, matmul.rows) if config.swap else (matmul.rows, matmul.columns)
-    down, along = (1, config.cluster) if config.across else (config.cluster, 1)
-    return ceil_div(max(rows, 1), config.rows(wgmma.M) * down), ceil_div(
-        max(columns, 1), config.columns * along
-    )
+    (rows, columns), along = oriented(matmul, config), config.cluster**config.across
+    height = config.rows(wgmma.M) * config.cluster // along
+    return ceil_div(rows, height), ceil_div(columns, config.columns * along)
 
 
-def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: Weights = WEIGHTS) -> float:
+def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: Weights = WEIGHTS) -> Any:
     size = config.cluster * config.split_k
-    room = budget.resident_clusters(multiprocessors, size) * size
+    room = np.array([budget.resident_clusters(multiprocessors, x) * x for x in range(1, 9)])[size - 1]
     blocks = tiles(matmul, config) * size
-    rounds = ceil_div(blocks, room) if not matmul.grouped else max(1, blocks / room + 0.5)
-    rounds -= w.idle_credit * (rounds - max(1, blocks / room))
+    rounds = np.maximum(1, blocks / room + 0.5) if matmul.grouped else np.ceil(blocks / room)
+    rounds = rounds - w.idle_credit * (rounds - np.maximum(1, blocks / room))
     steps = ceil_div(matmul.depth, K_TILE * config.split_k)
     finish = _epilogue(matmul, config, w)
-    loop = steps * _step(matmul, config, min(blocks, room), w)
-    between = max(w.hand_over, (finish - loop) / 2) if config.ping_pong else finish
+    loop = steps * _step(matmul, config, np.minimum(blocks, room), w)
+    between = np.where(config.ping_pong, np.maximum(w.hand_over, (finish - loop) / 2), finish)
     compute = rounds * (loop + between) - between
-    memory = _memory(matmul, config, w)
     compute += w.per_byte_read_again * _read_again(matmul, config, room // size)
-    total = (
-        w.launch + w.per_cluster_launch * (size - 1) + _slowest(w.memory_sharpness, compute, memory) + finish
-    )
+    busy = _slowest(w.memory_sharpness, compute, _memory(matmul, config, w))
+    total = w.launch + w.per_cluster_launch * (size - 1) + busy + finish
     small = 2 * config.stages * (config.rows(wgmma.M) + config.columns * matmul.parts) * K_TILE < 220_000
-    return float(total * (1 + w.crowded * small) / _CYCLES_A_MICROSECOND)
+    return total * (1 + w.crowded * small) / _CYCLES_A_MICROSECOND
 
 
-def tiles(matmul: Matmul, config: TileConfig) -> float:
+def tiles(matmul: Matmul, config: TileConfig) -> Any:
     """Groups are of any size, so on average each leaves half a tile empty."""
     down, along = tile_counts(matmul, config)
     if not matmul.grouped:
         return down * along * (matmul.batches // matmul.parts)
-    height = config.columns if config.swap else config.rows(wgmma.M)
-    height *= config.cluster if config.across == config.swap else 1
-    return max(1, matmul.rows / height + 0.5) * (down if config.swap else along) * matmul.batches
+    height = np.where(config.swap, config.columns, config.rows(wgmma.M))
+    height = height * config.cluster ** (config.across == config.swap)
+    return np.maximum(1, matmul.rows / height + 0.5) * np.where(config.swap, down, along) * matmul.batches
 
 
-def _memory(matmul: Matmul, config: TileConfig, w: Weights) -> float:
+def _memory(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
     """Reading both operands once."""
-    down, along = tile_counts(matmul, config)
-    readers = (down, along) if config.swap else (along, down)
-    sizes = matmul.rows, matmul.columns * matmul.parts
-    rows = sum(size * (1 + w.repeated_miss * (1 - 1 / n)) for size, n in zip(sizes, readers, strict=True))
-    return rows * matmul.depth * (matmul.batches // matmul.parts) / w.dram_bytes
+    (rows, columns), (down, along) = oriented(matmul, config), tile_counts(matmul, config)
+    parts = np.where(config.swap, matmul.parts, 1)
+    sides = (rows * parts, along), (columns * matmul.parts // parts, down)
+    read = sum(size * (1 + w.repeated_miss * (1 - 1 / readers)) for size, readers in sides)
+    return read * matmul.depth * (matmul.batches // matmul.parts) / w.dram_bytes
 
 
-def _read_again(matmul: Matmul, config: TileConfig, clusters: int) -> float:
+def _read_again(matmul: Matmul, config: TileConfig, clusters: Any) -> Any:
     """The bytes that come from memory more than once, because L2 cannot keep them between their uses."""
-    down, along = tile_counts(matmul, config)
-    rows, columns = (matmul.columns, matmul.rows) if config.swap else (matmul.rows, matmul.columns)
-    band = min(config.band, down)
+    (rows, columns), (down, along) = oriented(matmul, config), tile_counts(matmul, config)
+    band = np.minimum(config.band, down)
 
-    def missed(count: float) -> float:
-        return 1 / (1 + (_KEPT_IN_L2 / max(count * matmul.depth, 1)) ** 4)
+    def missed(count: Any) -> Any:
+        return 1 / (1 + (_KEPT_IN_L2 / np.maximum(count * matmul.depth, 1)) ** 4)
 
     again = columns * matmul.parts * (ceil_div(down, band) - 1) * missed(columns * matmul.parts)
-    again += rows * max(band * along / clusters - 1, 0) * missed(rows * band / down)
+    again += rows * np.maximum(band * along / clusters - 1, 0) * missed(rows * band / down)
     return again * matmul.depth * (matmul.batches // matmul.parts)
 
 
-def _step(matmul: Matmul, config: TileConfig, active: float, w: Weights) -> float:
+def _step(matmul: Matmul, config: TileConfig, active: Any, w: Weights) -> Any:
     """One K tile."""
     rows, columns = config.rows(wgmma.M), config.columns * matmul.parts
     fragments = config.waves * config.wide * matmul.parts
     read = (wgmma.M + config.n) * K_TILE
-    mma = max(wgmma.M * config.n * K_TILE / _MACS_A_CYCLE, read / _SHARED_BYTES_A_CYCLE)
+    mma = np.maximum(wgmma.M * config.n * K_TILE / _MACS_A_CYCLE, read / _SHARED_BYTES_A_CYCLE)
     turn = w.turn
     if matmul.promotes:
-        runs = config.n // (4 if config.swap else gcd(config.n, K_TILE)) if matmul.scale_block else 0
-        turn += w.rolled / config.unroll + fragments * (
-            mma + w.drain + w.promote * config.n + w.scale_run * runs
-        )
-    shared = rows if config.across else columns
+        runs = config.n // np.where(config.swap, 4, np.gcd(config.n, K_TILE)) if matmul.scale_block else 0
+        each = mma + w.drain + w.promote * config.n + w.scale_run * runs
+        turn = turn + w.rolled / config.unroll + fragments * each
+    shared = np.where(config.across, rows, columns)
     fetched = (rows + columns - shared * (1 - 1 / config.cluster)) * K_TILE
     limit = _slowest(
         w.sharpness,
@@ -149,16 +154,16 @@ def _step(matmul: Matmul, config: TileConfig, active: float, w: Weights) -> floa
     return limit + power + w.per_promoted * rows * columns * matmul.promotes
 
 
-def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> float:
+def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
     outputs = config.rows(wgmma.M) * config.columns
-    stalls = matmul.promotes or config.waves * config.columns > wgmma.WIDTHS[-1]
-    each = w.per_output + w.per_stalled_output * (stalls and not config.ping_pong)
+    stalls = matmul.promotes | (config.waves * config.columns > wgmma.WIDTHS[-1])
+    each = w.per_output + w.per_stalled_output * stalls * (1 - config.ping_pong)
     each += w.per_scattered_output * config.swap
     each += w.per_heavy_output * matmul.has_heavy_tail * (1 + config.ping_pong)
-    exchange = w.exchange + w.per_exchanged * outputs if config.split_k > 1 else 0
+    exchange = (w.exchange + w.per_exchanged * outputs) * (config.split_k > 1)
     return w.tile + each * outputs / config.split_k + exchange
 
 
-def _slowest(sharpness: float, *times: float) -> float:
+def _slowest(sharpness: float, *times: Any) -> Any:
     """A smooth maximum: resources that are nearly as slow also cost."""
-    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
+    return sum(time**sharpness for time in times) ** (1 / sharpness)

@@ -1,5 +1,6 @@
 """Recognises a matmul by its structure, and describes it."""
 
+import copy
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -78,6 +79,13 @@ class Matmul:
     batches: int  # likewise, the product of `batch`
     sequel: Sequel  # what only tile kernels can fuse
     scaled_term: Expr | None  # with block scales: what `total` sums, its elementwise inputs inlined
+
+    def with_rows(self, rows: Any) -> "Matmul":
+        """Planned for another M, or for an array of them. Unlike `replace`, it keeps what was analysed."""
+        _ = self.vectors, self.has_heavy_tail
+        other = copy.copy(self)
+        object.__setattr__(other, "rows", rows)
+        return other
 
     @property
     def columns(self) -> int:

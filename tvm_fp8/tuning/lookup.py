@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +11,16 @@ from tvm import tirx
 from tvm.s_tir.meta_schedule import Database
 from tvm.target import Target
 
+from .._ir import static
 from ..errors import Error
-from ..schedule.default import schedule_function
+from ..schedule.buckets import bucket, step
+from ..schedule.default import family_for, prepared, schedule_function
 from ..schedule.family import Family
-from ..schedule.matmul import Matmul
+from ..schedule.matmul import Matmul, recognize
 from . import folders, marks, shipped
 from .records import Problem, Record, machine
+
+_DRIFT = 1.03  # how much a record may lose to the heuristic at another M, beyond what it does at its own
 
 Source = tuple[str, list[Record]]  # its name, and its records with the best first
 Sources = Callable[[], Iterable[Source]]
@@ -73,7 +77,7 @@ def schedule(
 
     def choose(family: Family, matmul: Matmul, target: Target) -> Any:
         problem = Problem.of(matmul, target)
-        if record := next(iter(_closest(pinned, problem)), None):
+        if record := _pinned_for(pinned, matmul, target):
             unused.discard(record)
             try:
                 found = "trace", fitted(record, family, matmul, target)
@@ -113,6 +117,13 @@ def matmuls(func: tirx.PrimFunc, target: Target) -> list[tuple[Family, Matmul]]:
     return found
 
 
+def first_matmul(func: tirx.PrimFunc, target: Target) -> tuple[Family, Matmul] | None:
+    """The first of `matmuls`, which takes no scheduling to find."""
+    matmul = recognize(prepared(marks.erase(func), target))
+    family = family_for(matmul, target) if matmul else None
+    return (family, matmul) if family and matmul else None
+
+
 def fitted(record: Record, family: Family, matmul: Matmul, target: Target) -> Any:
     """The record's config. Raises ValueError, with the reason, if it cannot serve the matmul."""
     config = record.config(family)
@@ -127,16 +138,63 @@ def fitted(record: Record, family: Family, matmul: Matmul, target: Target) -> An
 
 def recorded(known: Iterable[Source], family: Family, matmul: Matmul, target: Target) -> tuple[str, Any]:
     """(source, config)"""
-    problem = Problem.of(matmul, target)
+    return recorded_for_rows(known, family, matmul, [matmul.rows], target)[0]
+
+
+def recorded_for_rows(
+    known: Iterable[Source], family: Family, matmul: Matmul, counts: Sequence[int], target: Target
+) -> list[tuple[str, Any]]:
+    """(source, config) for each number of rows.
+
+    Where M is symbolic, a record also serves the rest of its bucket, unless its tiles fit that M worse.
+    """
+    problem, symbolic = Problem.of(matmul, target), static(matmul.m) is None
+    counts = [step(rows) if symbolic else rows for rows in counts]
+    offers = []  # (source, the M that it was measured at, config)
     for source, records in known:
-        for record in _closest(records, problem):
-            try:
-                return source, fitted(record, family, matmul, target)
-            except ValueError as error:
-                if record.problem == problem:  # another epilogue's config is only worth a try
-                    message = f"skipped the tuning record `{record}`: {error}"
-                    warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return "heuristic", family.heuristic(matmul, target)
+        alike = [x for x in records if x.problem.for_any_rows == problem.for_any_rows]
+        for own in sorted({x.problem.rows or 0 for x in alike}):
+            if own in counts or (symbolic and bucket(own) in map(bucket, counts)):
+                config = _best_that_fits(alike, family, matmul.with_rows(own), target)
+                offers += [] if config is None else [(source, own, config)]
+    wanted = sorted({*counts, *(own for _, own, _ in offers)})
+    if family.for_rows:
+        guesses = dict(zip(wanted, family.for_rows(matmul, wanted, target), strict=True))
+
+    def loss(config: Any, rows: int) -> float:
+        if not family.for_rows:
+            return 1
+        ours, theirs = family.estimates(matmul.with_rows(rows), [config, guesses[rows]], target)
+        return float(ours / theirs)
+
+    def choice(rows: int) -> tuple[str, Any]:
+        sources = [source for source, _, _ in offers]
+        for source, own, config in sorted(offers, key=lambda x: (sources.index(x[0]), abs(x[1] - rows))):
+            near = symbolic and bucket(own) == bucket(rows)
+            if own == rows or (near and loss(config, rows) <= loss(config, own) * _DRIFT):
+                return source, config
+        guess = guesses[rows] if family.for_rows else family.heuristic(matmul.with_rows(rows), target)
+        return "heuristic", guess
+
+    return [*map(choice, counts)]
+
+
+def _best_that_fits(records: list[Record], family: Family, matmul: Matmul, target: Target) -> Any:
+    """The config of the best record for exactly the matmul's M, or None."""
+    problem = Problem.of(matmul, target, exactly=True)
+    for record in _closest(records, problem):
+        try:
+            return fitted(record, family, matmul, target)
+        except ValueError as error:
+            if record.problem == problem:  # another epilogue's config is only worth a try
+                warnings.warn(f"skipped the tuning record `{record}`: {error}", RuntimeWarning, stacklevel=1)
+    return None
+
+
+def _pinned_for(pinned: list[Record], matmul: Matmul, target: Target) -> Record | None:
+    """A trace may name a symbolic M by its step or by its bucket."""
+    coarse = matmul.with_rows(bucket(matmul.rows)) if static(matmul.m) is None else matmul
+    return next((x for each in (matmul, coarse) for x in _closest(pinned, Problem.of(each, target))), None)
 
 
 def _closest(records: list[Record], problem: Problem) -> list[Record]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # a call that finds its kernel on disk reads records, and mus
 
 VERSION = 1
 _SEPARATOR = "; "
+_ROWS = re.compile(r"^m=(\d+) ")
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,11 @@ class Problem:
     epilogue: str  # it matters little, so a record with another one is better than none
 
     @classmethod
-    def of(cls, matmul: "Matmul", target: Target) -> "Problem":
-        from ..schedule.buckets import bucket
+    def of(cls, matmul: "Matmul", target: Target, exactly: bool = False) -> "Problem":
+        """A symbolic M is rounded up to a step, unless it is wanted `exactly`."""
+        from ..schedule.buckets import step
 
-        rows = bucket(matmul.rows) if static(matmul.m) is None else matmul.rows
+        rows = step(matmul.rows) if static(matmul.m) is None and not exactly else matmul.rows
         traits = {
             f"batch={matmul.batches}": matmul.batches != 1,
             "grouped": matmul.grouped,
@@ -54,6 +56,15 @@ class Problem:
             for v in matmul.vectors
         )
         return cls(machine(target), " ".join(product), " ".join([matmul.out_dtype, *vectors]))
+
+    @property
+    def rows(self) -> int | None:
+        found = _ROWS.match(self.product)
+        return int(found[1]) if found else None
+
+    @property
+    def for_any_rows(self) -> tuple[str, str]:
+        return self.machine, with_rows(self.product, 0)
 
 
 @dataclass(frozen=True)
@@ -94,6 +105,10 @@ class Record:
         if unknown := [name for name, _ in self.fields if name not in kinds]:
             raise ValueError(f"this release has no setting {unknown[0]!r}")
         return family.config(**{k: bool(v) if kinds[k] in (bool, "bool") else v for k, v in self.fields})
+
+
+def with_rows(product: str, rows: int) -> str:
+    return _ROWS.sub(f"m={rows} ", product)
 
 
 def machine(target: Target) -> str:

@@ -18,7 +18,7 @@ from .._blocks import root_block
 from .._ir import static
 from ..errors import Error
 from ..schedule import stages
-from ..schedule.buckets import bucket
+from ..schedule.buckets import step
 from ..schedule.matmul import EXPECTED_ROWS
 from ..schedule.normalize import normalize
 from . import folders, interrupts, lookup, marks, runner, signature
@@ -39,7 +39,7 @@ _LONGEST_REASON = 300
 
 @dataclass(frozen=True)
 class Task:
-    """One matmul of one function, for one bucket of M."""
+    """One matmul of one function, for one M."""
 
     func: tirx.PrimFunc  # as it is built
     static: tirx.PrimFunc  # as it is searched: MetaSchedule takes no symbolic shapes
@@ -79,8 +79,8 @@ def _tasks_of(func: tirx.PrimFunc, target: Target, rows: Sequence[int]) -> Itera
     func = func if root_block(func) else normal  # a trace annotates the root
     matmuls = [matmul for _, matmul in lookup.matmuls(normal, target)]
     symbolic = [matmul.rows for matmul in matmuls if static(matmul.m) is None]
-    buckets = [*dict.fromkeys(map(bucket, rows or symbolic[:1]))] if symbolic else [0] * bool(matmuls)
-    for top in buckets:
+    steps = [*dict.fromkeys(map(step, rows or symbolic[:1]))] if symbolic else [0] * bool(matmuls)
+    for top in steps:
         planned, normal = (x.with_attr(EXPECTED_ROWS, top) if top else x for x in (func, normal))
         matmuls = [replace(matmul, rows=top or matmul.rows) for matmul in matmuls]
         arguments = signature.Signature.of(normal, matmuls, target.kind.name).to_json()

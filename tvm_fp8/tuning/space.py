@@ -34,7 +34,7 @@ class Space:
         if family.estimate is None:
             estimates = 1 + _UNKNOWN_PENALTY * self._distances
         else:
-            estimates = np.array([family.estimate(matmul, config, target) for config in self.configs])
+            estimates = family.estimates(matmul, self.configs, target)
         self.estimates = estimates / estimates.min()
         self.is_detail = np.array([name in family.details for name in vars(first[0])])
         self.seeds = self._seeds()

@@ -26,10 +26,6 @@ from .dataflow import Constant, Dataflow, constant, dtype_of, functions, in_data
 from .linears import linear_arguments
 from .patterns import Broadcast
 
-# With a symbolic batch, a kernel is planned for each of these numbers of rows, and one is picked at run time.
-_GPU_ROWS = (16, 64, 256, 1024, 4096)
-_CPU_ROWS = (16, 512)
-
 
 @tvm.transform.module_pass(opt_level=0, name="fp8.FuseMatmuls")
 class FuseMatmuls:
@@ -68,9 +64,9 @@ class _Fuser:
         self.target, self.sources = target, sources
         self.plans = plans  # equal layers share their kernels
         self.accumulate = str(attributes.get(ACCUMULATE, "precise"))
-        rows = attributes.get(EXPECTED_ROWS, _CPU_ROWS if target.kind.name == "llvm" else _GPU_ROWS)
+        rows = attributes.get(EXPECTED_ROWS, ())
         self.row_counts = [static(x) or 0 for x in (rows if isinstance(rows, Sequence) else [rows])]
-        if min(self.row_counts, default=0) < 1:
+        if EXPECTED_ROWS in attributes and min(self.row_counts, default=0) < 1:
             raise Error(f"the attribute {EXPECTED_ROWS} is {rows}: use a positive number, or a list of them")
 
     def rewrite(self, builder: relax.BlockBuilder, flow: Dataflow) -> None:
@@ -203,8 +199,11 @@ class _Fuser:
     def _gemm(self, func: tirx.PrimFunc, rows: Expr, operands: list[Expr], results: list[Any]) -> Expr:
         known = static(rows)
         if (key := (tvm_ffi.StructuralKey(func), known, *self.row_counts)) not in self.plans:
-            plans = kernels.by_rows(func, [known] if known else self.row_counts, self.target, self.sources)
-            named = [(most, self._add_public(kernel, f"fp8_gemm_{most}")) for most, kernel in plans]
+            counts = [known] if known else self.row_counts
+            table, plans = kernels.by_rows(func, counts, self.target, self.sources)
+            tops = {number: most for most, number in table}
+            names = [self._add_public(kernel, f"fp8_gemm_{tops[at]}") for at, kernel in enumerate(plans)]
+            named = [(most, names[number]) for most, number in table]
             self.plans[key] = self.builder.add_func(kernels.dispatcher(named, len(func.params)), "fp8_gemm")
         result = results if len(results) > 1 else results[0]
         return self.builder.emit(relax.call_tir(self.plans[key], [relax.prim_value(rows), *operands], result))

@@ -14,10 +14,15 @@ from ...ops import quantize, scaling
 from ...ops.definitions import BLOCK, SCALE_PITCH
 from ...schedule import blockwise
 from ...schedule.matmul import ACCUMULATE, EXPECTED_ROWS
-from ...tuning import lookup
+from ...tuning import dispatch, lookup
 
 SCHEDULED = "tirx.is_scheduled"
 _OPAQUE = {"op_pattern": 8, SCHEDULED: True}  # FuseOps and dlight leave such a function alone
+
+_SLACK = 1.1  # a module's kernels compile one after the other, so it takes fewer than `gemm` does
+# The rows to plan for, where the schedule cannot say which it needs.
+_GPU_ROWS = (16, 64, 256, 1024, 4096)
+_CPU_ROWS = (16, 512)
 
 Tail = Callable[[relax.BlockBuilder, Expr, Sequence[Var]], Expr]  # from the product and the other inputs
 
@@ -85,17 +90,20 @@ def with_tail(gemm: tirx.PrimFunc, inputs: Sequence[tuple[bool, bool, str]], tai
 
 
 def by_rows(
-    func: tirx.PrimFunc, row_counts: Sequence[int], target: Target, sources: lookup.Sources
-) -> list[tuple[int, tirx.PrimFunc]]:
-    """The distinct schedules for these numbers of rows, each with the most rows that it was planned for."""
-    plans: list[tuple[int, Any, tirx.PrimFunc]] = []
-    for rows in sorted(row_counts):
+    func: tirx.PrimFunc, row_counts: Sequence[int] | None, target: Target, sources: lookup.Sources
+) -> tuple[list[tuple[int, int]], list[tirx.PrimFunc]]:
+    """([(the most rows, the number of their kernel)], the distinct kernels)"""
+    table = None if row_counts else dispatch.table(func, target, sources, _SLACK)
+    counts = row_counts or (_CPU_ROWS if target.kind.name == "llvm" else _GPU_ROWS)
+    table = table or [(rows, rows) for rows in sorted(counts)]
+    kernels: dict[tuple[Any, ...], tirx.PrimFunc] = {}
+    numbers = {}
+    for rows in dict.fromkeys(planned for _, planned in table):
         mod, choices = compiler.scheduled_with_choices(func.with_attr(EXPECTED_ROWS, rows), target, sources)
-        configs = [choice.config for choice in choices]
-        if plans and plans[-1][1] == configs:
-            plans.pop()
-        plans.append((rows, configs, *mod.functions.values()))  # type: ignore[arg-type]
-    return [(rows, _private(_copy(scheduled))) for rows, _, scheduled in plans]
+        configs = tuple(choice.config for choice in choices)
+        kernels.setdefault(configs, *mod.functions.values())
+        numbers[rows] = list(kernels).index(configs)
+    return [(most, numbers[rows]) for most, rows in table], [_private(_copy(x)) for x in kernels.values()]
 
 
 def dispatcher(kernels: Sequence[tuple[int, str]], arguments: int) -> tirx.PrimFunc:

@@ -1,0 +1,57 @@
+"""Which of a weight's kernels each M gets on Hopper. Needs no GPU."""
+
+from dataclasses import replace
+
+import pytest
+
+import tvm_fp8
+from tvm_fp8.cli.arguments import spec_for
+from tvm_fp8.ops import cache, dispatch
+from tvm_fp8.ops.definitions import gemm_func
+from tvm_fp8.schedule import hopper
+from tvm_fp8.schedule.buckets import STEPS, step
+from tvm_fp8.schedule.matmul import recognize
+from tvm_fp8.tuning import dispatch as planning
+
+HOPPER = tvm_fp8.target("sm_90a")
+
+
+def choice(spec, rows):
+    (found,) = tvm_fp8.explain(dispatch.kernel_for(spec, rows, HOPPER).func(), HOPPER)
+    return found
+
+
+def test_a_step_covers_its_rows_and_wastes_little():
+    for rows in range(1, STEPS[-1] + 1):
+        assert step(rows) in STEPS and rows <= step(rows) < max(rows + 16, rows * 17 / 16)
+
+
+@pytest.mark.parametrize("mode", ["fast", "precise", "block"])
+def test_few_kernels_bring_every_m_near_its_own_best_config(mode):
+    spec = spec_for(mode, 1, 4224, 14336)
+    kernels = dispatch.all_kernels(spec, HOPPER)
+    assert len(kernels) <= 40
+    assert {dispatch.kernel_for(spec, rows, HOPPER) for rows in (0, *STEPS, 10**6)} == set(kernels)
+    for rows in (130, 260, 1030, 2100):
+        matmul = recognize(gemm_func(replace(spec, expected_rows=step(rows))))
+        configs = choice(spec, rows).config, hopper.heuristic(matmul, HOPPER)
+        ours, best = (hopper.estimate(matmul, config, HOPPER) for config in configs)
+        assert ours <= 1.021 * best
+
+
+def test_a_record_serves_its_bucket_only_where_its_tiles_fit():
+    spec = spec_for("fast", 1, 4096, 4096)  # a record ships for M = 4096
+    assert [choice(spec, rows).source for rows in (4096, 4000, 2100)] == ["shipped", "shipped", "heuristic"]
+
+
+def test_the_table_is_kept_on_disk_and_a_damaged_one_is_planned_again(monkeypatch, tmp_path):
+    monkeypatch.setenv(cache.FOLDER_VARIABLE, str(tmp_path))
+    spec = spec_for("fast", 1, 256, 512)
+    kernels = dispatch.all_kernels(spec, HOPPER)
+    (file,) = tmp_path.glob("*.json")
+    file.write_bytes(file.read_bytes()[:-3])
+    cache.forget()
+    assert dispatch.all_kernels(spec, HOPPER) == kernels
+    cache.forget()
+    monkeypatch.delattr(planning, "table")
+    assert dispatch.all_kernels(spec, HOPPER) == kernels
