@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tvm_fp8 import cli, timing
-from tvm_fp8.cli.bench import basic, report
+from tvm_fp8.cli.bench import basic, report, shapes
 from tvm_fp8.cli.bench.contest import Candidate, Case, Result, measure
 
 SMALL = Case("basic", "block", "chosen", (16, 128, 256))
@@ -83,3 +83,33 @@ def test_each_torch_suite_runs(capsys, suite):
     pytest.importorskip("torch")
     assert cli.main(f"bench {suite} --shape 64x512x512 --no-peers".split()) == 0
     assert "512" in capsys.readouterr().out
+
+
+def test_random_shapes_follow_their_seed_and_keep_their_bounds():
+    drawn = shapes.random_shapes(7, 400)
+    assert drawn == shapes.random_shapes(7, 400) != shapes.random_shapes(8, 400)
+    m, n, k = np.array(drawn).T
+    assert m.min() == 1 and m.max() <= 16384 and 64 < np.median(m) < 256
+    assert not (n % 128).any() and not (k % 128).any() and (n * k).max() <= 300e6
+    assert min(n.min(), k.min()) >= 1024 and max(n.max(), k.max()) <= 32768
+
+
+def test_apart_every_candidate_has_the_other_kernel_after_each_launch(monkeypatch):
+    contest, calls = basic.contest, []
+    monkeypatch.setattr(
+        basic, "contest", lambda case: replace(contest(case), between=lambda: calls.append(1))
+    )
+    result = measure(SMALL)
+    assert set(result.apart) == {"tvm_fp8", *result.peers}
+    assert len(calls) >= len(result.apart) * timing.ROUNDS
+
+
+def test_unlisted_shapes_stay_out_of_the_overall_mean():
+    def result(group, ours):
+        return Result(
+            replace(SMALL, group=group), 1, 1, 0, ours, {"x": 1.0}, apart={"tvm_fp8": 4.0, "x": 2.0}
+        )
+
+    means = {x["group"]: x for x in report.means([result("a", 1), result("random", 0.1), result("b", 0.25)])}
+    assert means["all"]["mean"] == pytest.approx(2) and means["random"]["mean"] == pytest.approx(10)
+    assert means["all"]["mean_apart"] == pytest.approx(0.5)

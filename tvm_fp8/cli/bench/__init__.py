@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import os
 import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -27,8 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several = {"nargs": "+", "action": "extend", "default": []}
     for flag, settings in {
         "--mode": {**several, "help": "only these modes, such as fast, precise or block"},
-        "--group": {**several, "help": "only these groups, such as prefill, middle or decode"},
+        "--group": {**several, "help": "only these groups, such as prefill, decode, sweep or random"},
         "--shape": {**several, "type": arguments.shape, "metavar": "MxNxK", "help": "these shapes instead"},
+        "--seed": {"type": int, "default": 0, "help": "of the random shapes (default: 0)"},
+        "--no-records": {"action": "store_true", "help": "use the heuristic alone"},
         "--no-peers": {"action": "store_true", "help": "time our kernels alone"},
         "--compile-only": {"action": "store_true", "help": "fill the caches for a later run, and stop"},
         "--json": {"type": Path, "metavar": "FILE", "help": "also write the results here"},
@@ -73,13 +76,16 @@ def _cases(args: argparse.Namespace) -> list[Case]:
             raise Error(f"there is no suite {suite!r}: choose from {', '.join(SUITES)}")
         if suite != "basic" and not has_peers:
             raise Error(f"the {suite} suite needs an NVIDIA GPU and torch built for CUDA: try `bench basic`")
-        cases += import_module(f".{suite}", __name__).cases(list(dict.fromkeys(args.shape)))
+        module = import_module(f".{suite}", __name__)
+        cases += module.cases(list(dict.fromkeys(args.shape)))
+        if hasattr(module, "unlisted_cases") and not args.shape:
+            cases += module.unlisted_cases(args.seed)
     for field, wanted in (("mode", args.mode), ("group", args.group)):
         known = dict.fromkeys(getattr(case, field) for case in cases)
         if unknown := [name for name in wanted if name not in known]:
             raise Error(f"there is no {field} {unknown[0]!r} here: choose from {', '.join(known)}")
         cases = [case for case in cases if not wanted or getattr(case, field) in wanted]
-    return cases
+    return [replace(case, records=False) for case in cases] if args.no_records else cases
 
 
 def _check_outputs(json: Path | None, chart: Path | None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ... import timing
 from ...errors import Error
+from ...ops.dispatch import using_records
 
 OURS = "tvm_fp8"
 
@@ -18,6 +19,7 @@ class Case:
     mode: str
     group: str
     shape: tuple[int, ...]
+    records: bool = True  # whether our kernels may use tuning records
 
     def contest(self) -> "Contest":
         contest: Contest = import_module(f"{__package__}.{self.suite}").contest(self)
@@ -46,6 +48,7 @@ class Contest:
     tolerance: float = 0.02  # of the largest expected value; the fast mode needs most of it
     replay: Callable[[Sequence[timing.Launch]], timing.Replay] = timing.torch_replay
     on_gpu: bool = True
+    between: timing.Launch | None = None  # if given, launches are also timed apart, with this after each
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,9 @@ class Result:
     seconds: float
     peers: dict[str, float] = field(default_factory=dict)  # seconds
     skipped: dict[str, str] = field(default_factory=dict)  # why
+    apart: dict[str, float] = field(
+        default_factory=dict
+    )  # everyone's seconds, with another kernel's included
 
     @property
     def best_peer(self) -> str | None:
@@ -66,15 +72,28 @@ class Result:
     def speedup(self) -> float | None:
         return min(self.peers.values()) / self.seconds if self.peers else None
 
+    @property
+    def speedup_apart(self) -> float | None:
+        return (
+            min(map(self.apart.__getitem__, self.peers)) / self.apart[OURS]
+            if self.apart and self.peers
+            else None
+        )
+
 
 def measure(case: Case, with_peers: bool = True) -> Result:
     """Raises if our result is wrong. A peer that fails or is wrong is skipped, with the reason."""
+    with using_records(case.records):
+        return _measure(case, with_peers)
+
+
+def _measure(case: Case, with_peers: bool) -> Result:
     contest = case.contest()
     sets = [contest.operands() for _ in range(timing.set_count(contest.nbytes) if contest.on_gpu else 1)]
     turns = timing.rotation(sets, contest.flops) if contest.on_gpu else sets
     expected = contest.expected(sets[0])
 
-    def checked(candidate: Candidate) -> tuple[float, timing.Replay]:
+    def checked(candidate: Candidate) -> tuple[float, list[timing.Replay]]:
         result, error = candidate.run(sets[0]), 0.0
         if candidate.read is not None:
             error = float(abs(candidate.read(sets[0], result) - expected).max() / abs(expected).max())
@@ -83,7 +102,12 @@ def measure(case: Case, with_peers: bool = True) -> Result:
         # Relax's pool cannot grow during a capture, and its machine holds one result while it makes the next.
         del result
         candidate.run(sets[0])
-        return error, contest.replay([functools.partial(candidate.run, operands) for operands in turns])
+        launches = [functools.partial(candidate.run, operands) for operands in turns]
+        replays = [contest.replay(launches)]
+        if between := contest.between:
+            between()
+            replays.append(contest.replay([functools.partial(_both, x, between) for x in launches]))
+        return error, replays
 
     error, ours = checked(contest.ours)
     replays, skipped = {OURS: ours}, {}
@@ -92,5 +116,12 @@ def measure(case: Case, with_peers: bool = True) -> Result:
             replays[name] = checked(peer)[1]
         except Exception as refusal:  # a peer may refuse a shape or a card in any way
             skipped[name] = (str(refusal).strip() or repr(refusal)).splitlines()[0][:200]
-    seconds = timing.compare(replays)
-    return Result(case, contest.flops, contest.nbytes, error, seconds.pop(OURS), seconds, skipped)
+    seconds, *apart = (
+        timing.compare(dict(zip(replays, x, strict=True))) for x in zip(*replays.values(), strict=True)
+    )
+    return Result(case, contest.flops, contest.nbytes, error, seconds.pop(OURS), seconds, skipped, *apart)
+
+
+def _both(first: timing.Launch, second: timing.Launch) -> None:
+    first()
+    second()

@@ -1,14 +1,22 @@
 """`gemm` in its three modes, beside torch and DeepGEMM."""
 
+from dataclasses import replace
+
 from ...ops.gemm import gemm
 from ..arguments import MODES
 from .contest import Candidate, Case, Contest
-from .shapes import GROUPS, Shapes, gemm_cases, traffic
-from .tensors import Operands, gemm_peers
+from .shapes import GROUPS, SWEEP, Shapes, gemm_cases, random_shapes, traffic
+from .tensors import Operands, gemm_peers, small_kernel
 
 
 def cases(chosen: Shapes) -> list[Case]:
     return gemm_cases("gemm", GROUPS, chosen)
+
+
+def unlisted_cases(seed: int) -> list[Case]:
+    """The sweep over M, and random shapes, for which no record may count."""
+    drawn = gemm_cases("gemm", {"random": random_shapes(seed)}, ())
+    return gemm_cases("gemm", {"sweep": SWEEP}, ()) + [replace(case, records=False) for case in drawn]
 
 
 def contest(case: Case) -> Contest:
@@ -20,4 +28,5 @@ def contest(case: Case) -> Contest:
         peers=gemm_peers(case.mode),
         flops=2 * m * n * k,
         nbytes=traffic(m, n, k),
+        between=small_kernel(),
     )

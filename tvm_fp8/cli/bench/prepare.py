@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from ...errors import Error
 from ...ops import cache, workers
+from ...ops.dispatch import using_records
 from ...ops.program import rehearsal
 from .contest import Case
 
@@ -21,7 +22,7 @@ def compile_ahead(cases: Sequence[Case], with_peers: bool) -> None:
     with rehearsal() as kernels:
         for case in cases:
             contest = case.contest()
-            with contextlib.suppress(Error):
+            with contextlib.suppress(Error), using_records(case.records):
                 contest.ours.run(contest.operands())
             if with_peers and str(case) not in done and any(p.compiles for p in contest.peers.values()):
                 pending.append(case)

@@ -10,8 +10,11 @@ from typing import Any
 
 from .contest import Result
 
-_LINE = "{:<19} {:<11} {:>20} {:>9} {:>8} {:>6} {:>9}  {:>8}  {}"
-HEADER = _LINE.format("", "group", "shape", "µs", "TFLOP/s", "TB/s", "peer µs", "speed-up", "best peer")
+_UNLISTED = ("sweep", "random")  # groups that stand alone, outside a mode's overall mean and the chart
+_LINE = "{:<19} {:<11} {:>20} {:>9} {:>8} {:>6} {:>9}  {:>8} {:>6}  {}"
+HEADER = _LINE.format(
+    "", "group", "shape", "µs", "TFLOP/s", "TB/s", "peer µs", "speed-up", "apart", "best peer"
+)
 
 
 def line(result: Result) -> str:
@@ -23,13 +26,17 @@ def line(result: Result) -> str:
         f"{result.seconds * 1e6:.1f}",
         f"{teraflops:.{0 if teraflops >= 100 else 3}f}" if teraflops else "",
         f"{result.nbytes / result.seconds / 1e12:.3f}",
-        *((f"{result.peers[peer] * 1e6:.1f}", f"{result.speedup:.3f}", peer) if peer else ("", "", "")),
+        f"{result.peers[peer] * 1e6:.1f}" if peer else "",
+        *(f"{x:.3f}" if x else "" for x in (result.speedup, result.speedup_apart)),
+        peer or "",
     ).rstrip()
 
 
 def summary(results: Sequence[Result]) -> Iterator[str]:
     for mean in means(results):
-        yield "{title:<19} {group:<11} mean speed-up {mean:.3f}, lowest {lowest:.3f}".format(**mean)
+        text = "{title:<19} {group:<11} mean speed-up {mean:.3f}, lowest {lowest:.3f}"
+        apart = "; apart {mean_apart:.3f}, lowest {lowest_apart:.3f}" if "mean_apart" in mean else ""
+        yield (text + apart).format(**mean)
     skips: dict[str, list[str]] = {}
     for result in results:
         for peer, reason in result.skipped.items():
@@ -39,25 +46,30 @@ def summary(results: Sequence[Result]) -> Iterator[str]:
 
 
 def means(results: Sequence[Result]) -> Iterator[dict[str, Any]]:
-    """Geometric, for each group of each mode, and over all of a mode's groups."""
-    for title, mode in itertools.groupby(results, _title):
-        groups: dict[str, list[float]] = {}
-        for result in mode:
-            if result.speedup is not None:
-                groups.setdefault(result.case.group, []).append(result.speedup)
-        if len(groups) > 1:
-            groups["all"] = [speedup for group in groups.values() for speedup in group]
-        for group, values in groups.items():
-            yield {
-                "title": title,
-                "group": group,
-                "mean": statistics.geometric_mean(values),
-                "lowest": min(values),
-            }
+    """Geometric, for each group of each mode, and over all of a mode's listed groups."""
+    for title in dict.fromkeys(map(_title, results)):
+        groups: dict[str, list[Result]] = {}
+        for result in results:
+            if _title(result) == title and result.peers:
+                groups.setdefault(result.case.group, []).append(result)
+        if len(listed := [group for name, group in groups.items() if name not in _UNLISTED]) > 1:
+            groups["all"] = [result for group in listed for result in group]
+        for name, group in groups.items():
+            mean: dict[str, Any] = {"title": title, "group": name}
+            for suffix in ("", "_apart"):
+                if all(values := [getattr(result, "speedup" + suffix) for result in group]):
+                    mean |= {
+                        "mean" + suffix: statistics.geometric_mean(values),
+                        "lowest" + suffix: min(values),
+                    }
+            yield mean
 
 
 def write_json(path: Path, machine: str, results: Sequence[Result], failures: dict[str, str]) -> None:
-    records = [{**asdict(result), "speedup": result.speedup} for result in results]
+    records = [
+        {**asdict(result), "speedup": result.speedup, "speedup_apart": result.speedup_apart}
+        for result in results
+    ]
     document = {"machine": machine, "results": records, "means": [*means(results)], "failures": failures}
     path.write_text(json.dumps(document, indent=1) + "\n")
 
@@ -66,6 +78,7 @@ def write_chart(path: Path, machine: str, results: Sequence[Result]) -> None:
     """A bar for each case: its speed-up, or its time if some case has no peer."""
     from matplotlib.figure import Figure
 
+    results = [result for result in results if result.case.group not in _UNLISTED] or results
     relative = all(result.speedup for result in results)
     shapes = list(dict.fromkeys(result.case.shape for result in results))
     figure = Figure(figsize=(max(7, 0.6 * len(shapes)), 5), layout="constrained")

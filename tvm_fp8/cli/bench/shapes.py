@@ -1,5 +1,7 @@
-"""The (M, N, K) of layers of Llama-3-8B and DeepSeek-V3."""
+"""The (M, N, K) that GEMMs are timed on."""
 
+import math
+import random
 from collections.abc import Sequence
 
 from ..arguments import MODES
@@ -7,6 +9,7 @@ from .contest import Case
 
 Shapes = Sequence[tuple[int, ...]]
 
+# Layers of Llama-3-8B and DeepSeek-V3.
 GROUPS: dict[str, Shapes] = {
     "prefill": (
         (2048, 2048, 2048),
@@ -31,6 +34,27 @@ GROUPS: dict[str, Shapes] = {
         (128, 24576, 1536),
     ),
 }
+
+# Powers of two flatter a kernel, so one layer is also timed between them.
+SWEEP: Shapes = [(m, 4096, 14336) for m in (130, 256, 260, 384, 520, 700, 1030, 1400, 2048, 2100)]
+
+_RANDOM_SHAPES = 40
+_MOST_WEIGHTS = 300e6
+
+
+def random_shapes(seed: int, count: int = _RANDOM_SHAPES) -> Shapes:
+    """Log-uniform: M from 1 to 16,384; N and K multiples of 128, from 1,024 to 32,768."""
+    draw = random.Random(seed)
+
+    def extent(least: int, most: int, unit: int) -> int:
+        return round(math.exp(draw.uniform(math.log(least), math.log(most))) / unit) * unit
+
+    shapes: list[tuple[int, ...]] = []
+    while len(shapes) < count:
+        m, n, k = extent(1, 16384, 1), extent(1024, 32768, 128), extent(1024, 32768, 128)
+        if n * k <= _MOST_WEIGHTS:
+            shapes.append((m, n, k))
+    return sorted(shapes)
 
 
 def gemm_cases(suite: str, groups: dict[str, Shapes], chosen: Shapes) -> list[Case]:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,12 @@ class Operands:
 
 def normal(shape: tuple[int, ...]) -> Any:
     return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
+
+
+def small_kernel() -> Callable[[], Any]:
+    """One of torch's, to stand between two launches."""
+    counter = torch.zeros(1, device=DEVICE)
+    return lambda: counter.add_(1)
 
 
 def widened(q: Any, scale: Any) -> Any:
