@@ -15,9 +15,11 @@ from pathlib import Path
 import numpy as np
 
 import tvm_fp8
+from tvm_fp8.bench import modes
 from tvm_fp8.cli import arguments
-from tvm_fp8.ops.definitions import gemm_func
-from tvm_fp8.tuning import folders, session
+from tvm_fp8.kernels.gemm import gemm_func
+from tvm_fp8.records import folders
+from tvm_fp8.tuning import session
 
 # No record ships for these, and the heuristic was not fitted to them. Each takes the next mode.
 SHAPES = [(2048, 9216, 3072), (128, 9216, 3072), (512, 4608, 3584)]
@@ -37,7 +39,7 @@ def sweep(space, count):
 
 
 def check(shape, mode, args, folder):
-    func, target = gemm_func(arguments.spec_for(mode, *shape)), tvm_fp8.target(args.target)
+    func, target = gemm_func(modes.spec_for(mode, *shape)), tvm_fp8.target(args.target)
     start = time.monotonic()
     tvm_fp8.tune(func, target, work_dir=folder / "search", trials=args.trials)
     seconds = time.monotonic() - start
@@ -64,12 +66,12 @@ def check(shape, mode, args, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shape", type=arguments.shape, nargs="+", default=SHAPES, metavar="MxNxK")
-    parser.add_argument("--mode", choices=arguments.MODES)
+    parser.add_argument("--mode", choices=modes.MODES)
     parser.add_argument("--target")
     parser.add_argument("--trials", type=int, default=64)
     parser.add_argument("--sweep", type=int, default=300)
     args, passed = parser.parse_args(), []
-    for shape, mode in zip(args.shape, itertools.cycle([args.mode] if args.mode else arguments.MODES)):
+    for shape, mode in zip(args.shape, itertools.cycle([args.mode] if args.mode else modes.MODES)):
         with tempfile.TemporaryDirectory() as folder:
             passed.append(check(shape, mode, args, Path(folder)))
     return int(not all(passed))

@@ -16,7 +16,7 @@ def test_importing_it_loads_no_compiler():
     code = "import sys, tvm_fp8; print(*(m for m in sys.modules if m.startswith('tvm_fp8.')))"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     layers = {name.split(".")[1] for name in loaded.split()}
-    assert layers and not layers & {"cli", "ops", "compiler", "tuning", "schedule", "codegen", "integrations"}
+    assert layers and not layers & {"cli", "ops", "api", "tir", "tuning", "schedule", "codegen", "relax"}
 
 
 @pytest.mark.parametrize("name", tvm_fp8.__all__)

@@ -15,12 +15,12 @@ from dataclasses import astuple, fields, replace
 import numpy as np
 from scipy.optimize import least_squares
 
-from tvm_fp8.cli.arguments import spec_for
-from tvm_fp8.ops.definitions import gemm_func
+from tvm_fp8.bench.modes import spec_for
+from tvm_fp8.kernels.gemm import gemm_func
+from tvm_fp8.match.matmul import recognize
 from tvm_fp8.schedule import TileConfig
 from tvm_fp8.schedule.family import stacked
 from tvm_fp8.schedule.hopper_cost import WEIGHTS, Weights, microseconds
-from tvm_fp8.schedule.matmul import recognize
 
 MULTIPROCESSORS = 132
 MOST = {"idle_credit": 0.9, "sharpness": 20, "memory_sharpness": 20}

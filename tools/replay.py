@@ -21,7 +21,7 @@ from itertools import product
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+sys.path.insert(0, str(ROOT))
 
 FNUZ = "float8_e4m3fnuz"
 SCALES = [("none", "none"), ("tensor", "row"), ("row", "row"), ("1x128", "128x128"), ("1x128", "1x128")]
@@ -30,13 +30,11 @@ FORMS = ("plain", "batched", "contiguous", "masked", "swiglu")
 
 def kernels():
     """{name: (what makes its function, its target)}"""
-    import blackwell_cases
-    import hopper_cases
-    import tile_cases
-    from spellings import SPELLINGS
-
-    from tvm_fp8.ops import quantize, scaling
-    from tvm_fp8.ops.definitions import GemmSpec, gemm_func
+    from tests.support import blackwell_cases, hopper_cases, tile_cases
+    from tests.support.spellings import SPELLINGS
+    from tvm_fp8.kernels import scaling
+    from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
+    from tvm_fp8.ops import quantize
 
     def scheduled(module, *case):
         return module.scheduled(*case).mod

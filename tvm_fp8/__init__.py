@@ -8,19 +8,19 @@ from .errors import Error
 
 # `import tvm` loads this package, so every name is imported on first use.
 _FUNCTIONS = {
-    "target": ".targets",
-    "compile": ".compiler",
-    "assembly": ".compiler",
-    "save_code_object": ".code_objects",
-    "export": ".integrations.export",
+    "target": ".hardware.targets",
+    "compile": ".api.compile",
+    "assembly": ".api.compile",
+    "save_code_object": ".api.code_objects",
+    "export": ".api.export",
     "gemm": ".ops.gemm",
     "grouped_gemm": ".ops.gemm",
     "swiglu_gemm": ".ops.swiglu",
     "quantize": ".ops.quantize",
     "dequantize": ".ops.quantize",
     "warm": ".ops.warm",
-    "tune": ".ops.tuning",
-    "explain": ".ops.tuning",
+    "tune": ".api.tune",
+    "explain": ".api.tune",
 }
 _MODULES = ("codegen", "graph", "legalize", "relax", "schedule", "tensor_intrin", "tuning")
 _NEED_EXTRAS = ("torch",)  # not in `__all__`, so that `from tvm_fp8 import *` works without them

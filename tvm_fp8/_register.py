@@ -24,7 +24,7 @@ def register() -> None:
 
 
 def _encode_fp6_map(*arguments: Any) -> int:
-    from .codegen.tiles.fp6_maps import encode
+    from .codegen.sm100.fp6_maps import encode
 
     return encode(*arguments)
 
@@ -33,7 +33,7 @@ def _pipeline() -> Any:
     import tvm
 
     from .codegen.pipeline import pipeline
-    from .tuning.lookup import expand_configs
+    from .records.lookup import expand_configs
 
     lower, *finalizers = pipeline()
     return tvm.transform.Sequential([expand_configs, lower]), *finalizers

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import tvm
 import tvm_ffi
 
-from ._ir import ceil_div
 from .errors import Error
+from .ir import ceil_div
 
 ROTATED_BYTES = 150_000_000  # three times an H100's L2 cache
 ROUNDS = 11

@@ -7,7 +7,7 @@ import pytest
 
 from tvm_fp8 import Error, cli
 from tvm_fp8.codegen.cuda import nvrtc
-from tvm_fp8.ops import cache
+from tvm_fp8.runtime import cache
 
 
 def run(capsys, line):

@@ -5,13 +5,14 @@ from dataclasses import replace
 import pytest
 
 import tvm_fp8
-from tvm_fp8.cli.arguments import spec_for
-from tvm_fp8.ops import cache, dispatch
-from tvm_fp8.ops.definitions import gemm_func
+from tvm_fp8.bench.modes import spec_for
+from tvm_fp8.kernels.gemm import gemm_func
+from tvm_fp8.match.matmul import recognize
+from tvm_fp8.ops import dispatch
+from tvm_fp8.records import dispatch as planning
+from tvm_fp8.runtime import cache
 from tvm_fp8.schedule import hopper
 from tvm_fp8.schedule.buckets import STEPS, step
-from tvm_fp8.schedule.matmul import recognize
-from tvm_fp8.tuning import dispatch as planning
 
 HOPPER = tvm_fp8.target("sm_90a")
 

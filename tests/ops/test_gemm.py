@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from gemm_oracle import E4M3, E5M2, assert_equal, integers, poison, problem, product
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from places import on_each_device
 
+from tests.support.gemm_oracle import E4M3, E5M2, assert_equal, integers, poison, problem, product
+from tests.support.places import on_each_device
 from tvm_fp8 import gemm
 
 pytestmark = on_each_device

@@ -1,12 +1,12 @@
 """With no GPU: each form of GEMM, on random shapes in any bucket, assembles for Hopper."""
 
 import pytest
-from gemm_oracle import E4M3
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tvm_fp8
-from tvm_fp8.ops.definitions import GemmSpec, gemm_func
+from tests.support.gemm_oracle import E4M3
+from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
 from tvm_fp8.schedule.buckets import BUCKETS
 
 SCALES = [("none", "none"), ("tensor", "row"), ("row", "row"), ("1x128", "128x128"), ("1x128", "1x128")]

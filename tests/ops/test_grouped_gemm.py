@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from gemm_oracle import assert_equal, integers, poison, problem, product
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from places import Place, on_each_device, with_views
 
+from tests.support.gemm_oracle import assert_equal, integers, poison, problem, product
+from tests.support.places import Place, on_each_device, with_views
 from tvm_fp8 import grouped_gemm
 
 each_scaling = pytest.mark.parametrize("kinds", [("row", "row"), ("1x128", "128x128")], ids="-".join)

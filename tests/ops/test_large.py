@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from gemm_oracle import E4M3, assert_equal, integers, product
-from places import on_each_device
 
+from tests.support.gemm_oracle import E4M3, assert_equal, integers, product
+from tests.support.places import on_each_device
 from tvm_fp8 import gemm
 
 pytestmark = on_each_device

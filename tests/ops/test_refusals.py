@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import tvm
-from gemm_oracle import E4M3, integers, poison, product
-from places import Place
 
+from tests.support.gemm_oracle import E4M3, integers, poison, product
+from tests.support.places import Place
 from tvm_fp8 import Error, explain, export, gemm, grouped_gemm, quantize, swiglu_gemm, target, warm
 
 A, B = integers((5, 32)), integers((8, 32))

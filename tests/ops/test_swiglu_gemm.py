@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from gemm_oracle import E4M3, E5M2, assert_equal, integers, problem, product, widened
-from places import in_each_library, on_each_device
 
+from tests.support.gemm_oracle import E4M3, E5M2, assert_equal, integers, problem, product, widened
+from tests.support.places import in_each_library, on_each_device
 from tvm_fp8 import gemm, swiglu_gemm
 
 BLOCKS = ("1x128", "128x128")

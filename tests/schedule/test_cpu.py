@@ -6,21 +6,33 @@ from unittest import mock
 import numpy as np
 import pytest
 import tvm
-from gemm_oracle import integers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from spellings import BF16, E4M3, E5M2, F32, SPELLINGS, f32, func, matmul, of_term, plain, tensor
 from tvm import s_tir, te
 
 import tvm_fp8
-from tvm_fp8._ir import Load, find
+from tests.support.gemm_oracle import integers
+from tests.support.spellings import (
+    BF16,
+    E4M3,
+    E5M2,
+    F32,
+    SPELLINGS,
+    f32,
+    func,
+    matmul,
+    of_term,
+    plain,
+    tensor,
+)
 from tvm_fp8.codegen import cpu as marks
+from tvm_fp8.ir import Load, find
+from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
 from tvm_fp8.legalize import pack
-from tvm_fp8.ops.definitions import GemmSpec, gemm_func
+from tvm_fp8.match.matmul import recognize
+from tvm_fp8.match.normalize import normalize
 from tvm_fp8.schedule import cpu
 from tvm_fp8.schedule.default import schedule_function
-from tvm_fp8.schedule.matmul import recognize
-from tvm_fp8.schedule.normalize import normalize
 
 HOST = tvm_fp8.target("llvm")
 

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from blackwell_cases import BLACKWELL, CASES, SMALL, scheduled
-from gemm_oracle import E4M3, assert_equal, poison, product, rounded
-from simulated import CHECKS, Simulation, lowered, with_multiprocessors
-from tile_cases import ROWS, problem, spec
 from tvm import tirx
 
-from tvm_fp8._ir import find, op_name, rewrite, seq
-from tvm_fp8.codegen.tiles import emit, tcgen05
+from tests.support.blackwell_cases import BLACKWELL, CASES, SMALL, scheduled
+from tests.support.gemm_oracle import E4M3, assert_equal, poison, product, rounded
+from tests.support.simulated import CHECKS, Simulation, lowered, with_multiprocessors
+from tests.support.tile_cases import ROWS, problem, spec
+from tvm_fp8.codegen.sm100 import tcgen05
+from tvm_fp8.codegen.tiles import emit
+from tvm_fp8.ir import find, op_name, rewrite, seq
 
 pytestmark = pytest.mark.simulator
 

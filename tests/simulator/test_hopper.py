@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import pytest
-from gemm_oracle import E5M2, assert_equal, poison
-from simulated import CHECKS, Simulation, lowered, with_multiprocessors
-from tile_cases import BLOCKS, FAST, HOPPER, ROWS, problem, scheduled, spec
 
+from tests.support.gemm_oracle import E5M2, assert_equal, poison
+from tests.support.simulated import CHECKS, Simulation, lowered, with_multiprocessors
+from tests.support.tile_cases import BLOCKS, FAST, HOPPER, ROWS, problem, scheduled, spec
 from tvm_fp8.schedule import TileConfig
 
 pytestmark = pytest.mark.simulator

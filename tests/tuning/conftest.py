@@ -1,7 +1,7 @@
 import pytest
 
-from tvm_fp8.ops import cache
-from tvm_fp8.tuning import shipped
+from tvm_fp8.records import shipped
+from tvm_fp8.runtime import cache
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import logging
 import sys
 import types
 
-import gemm_oracle
 import numpy as np
 import pytest
 import tvm
@@ -12,9 +11,11 @@ from tvm import relax, s_tir, te, tirx
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_fp8
+from tests.support import gemm_oracle
 from tvm_fp8 import tuning
-from tvm_fp8._ir import find
-from tvm_fp8.tuning import marks, rules
+from tvm_fp8.ir import find
+from tvm_fp8.records import annotations
+from tvm_fp8.tuning import rules
 
 M, N, K, H = 32, 64, 128, 32
 
@@ -131,7 +132,7 @@ def first_candidate(target):
 
 def test_a_gpu_candidate_has_our_tensor_cores_beside_tvms_threads():
     func, features = first_candidate("sm_89")
-    theirs = find(marks.erase(func), tirx.For, lambda x: x.thread_binding is not None)
+    theirs = find(annotations.erase(func), tirx.For, lambda x: x.thread_binding is not None)
     assert theirs and not find(theirs, s_tir.SBlock, lambda block: block.name_hint == "relu")
     assert len(features) > 1
     ptx = tvm_fp8.assembly(func, "sm_89")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tvm_fp8 import cli
-from tvm_fp8.cli.bench.shapes import GROUPS
+from tvm_fp8.bench.shapes import GROUPS
 
 DATA = Path(__file__).parent / "data"
 DENSE = json.loads((DATA / "dense.json").read_text())

@@ -8,21 +8,21 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import gemm_oracle
 import numpy as np
 import pytest
-from tuning_cases import SMALL, assert_multiplies, task_of, write
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_fp8
-from tvm_fp8 import compiler
+from tests.support import gemm_oracle
+from tests.support.tuning_cases import SMALL, assert_multiplies, task_of, write
+from tvm_fp8 import tir
+from tvm_fp8.api.tune import ship
 from tvm_fp8.codegen import build
-from tvm_fp8.ops import cache
-from tvm_fp8.ops.definitions import GemmSpec, gemm_func
-from tvm_fp8.ops.tuning import ship
+from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
+from tvm_fp8.records import folders, shipped
+from tvm_fp8.records.record import Record
+from tvm_fp8.runtime import cache
 from tvm_fp8.schedule.default import FAMILIES
-from tvm_fp8.tuning import folders, shipped
-from tvm_fp8.tuning.records import Record
 
 FIXTURE = Path(__file__).parent / "data" / "records-v1"
 ROWS = GemmSpec(512, 1024, scale_a="row", scale_b="row", expected_rows=128)
@@ -72,8 +72,8 @@ def test_a_database_in_scope_serves_compile_and_never_the_kernel_cache(task, rec
     write(tmp_path / "elsewhere", task, (task.space.configs[1], 1e-5))
     kernel, target = cache.Kernel(gemm_func, (SMALL,)), task.space.target
     a, b = (gemm_oracle.integers((rows, SMALL.k)) for rows in (32, SMALL.n))
-    real, sources = compiler.compile, []
-    monkeypatch.setattr(compiler, "compile", lambda *args: sources.append(choice()[0]) or real(*args))
+    real, sources = tir.compile, []
+    monkeypatch.setattr(tir, "compile", lambda *args: sources.append(choice()[0]) or real(*args))
     with ms.database.JSONDatabase(work_dir=str(next((tmp_path / "elsewhere").iterdir()))):
         assert choice() == ("user", task.space.configs[1])
         assert [x.source for x in tvm_fp8.explain(tvm_fp8.gemm, a, b, out_dtype="float32")] == ["heuristic"]
@@ -100,7 +100,7 @@ def test_gemm_follows_the_records_through_its_cache(task, records):
 tvm_fp8.gemm(np.ones((20, 128), "float8_e4m3fn"), np.ones((64, 128), "float8_e4m3fn"), out_dtype="float32")
 print(*sys.modules)"""
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"xgboost", "tvm_fp8.compiler", "tvm_fp8.tuning.lookup", "tvm_fp8.tuning.rules"} & {
+    assert not {"xgboost", "tvm_fp8.tir", "tvm_fp8.records.lookup", "tvm_fp8.tuning.rules"} & {
         *loaded.split()
     }
 

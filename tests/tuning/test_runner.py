@@ -4,17 +4,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tvm
-from tuning_cases import SMALL, task_of
 from tvm import tirx
 
 import tvm_fp8
-from tvm_fp8 import _archive
-from tvm_fp8._ir import cast, rewrite, seq
+from tests.support.tuning_cases import SMALL, task_of
 from tvm_fp8.codegen import build
-from tvm_fp8.ops.definitions import GemmSpec, gemm_func
+from tvm_fp8.ir import cast, rewrite, seq
+from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
+from tvm_fp8.runtime import archive
+from tvm_fp8.runtime.workers import Failure
 from tvm_fp8.tuning import runner
 from tvm_fp8.tuning.signature import Argument, Signature
-from tvm_fp8.tuning.workers import Failure
 
 TARGETS = ["llvm", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Each as (function, argument).
@@ -25,7 +25,7 @@ MISHAPS = {
 
 
 def packed(func, target):
-    return _archive.pack(tvm_fp8.compile(func, target).mod)
+    return archive.pack(tvm_fp8.compile(func, target).mod)
 
 
 def misbehaving(target, *call):
@@ -56,7 +56,7 @@ def test_each_bad_candidate_costs_one_trial(name):
     signature, good = task_of(SMALL, target).signature, packed(gemm_func(SMALL), target)
     bad = {"wrong in 1 elements of argument 2": packed(with_one_wrong_element(gemm_func(SMALL)), target)}
     for reason, call in MISHAPS[name].items():
-        bad[reason] = _archive.pack(build.build(misbehaving(target, *call), target).module)
+        bad[reason] = archive.pack(build.build(misbehaving(target, *call), target).module)
     pool = runner.RunnerPool(timeout=3)
     try:
         for reason, candidate in bad.items():

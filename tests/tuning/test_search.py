@@ -5,15 +5,15 @@ from itertools import product
 
 import numpy as np
 import pytest
-from tuning_cases import SMALL, task_of
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_fp8.ops.definitions import GemmSpec
-from tvm_fp8.ops.tuning import ship
+from tests.support.tuning_cases import SMALL, task_of
+from tvm_fp8.api.tune import ship
+from tvm_fp8.kernels.gemm import GemmSpec
+from tvm_fp8.records import annotations
+from tvm_fp8.records.folders import FAILED, Trial
 from tvm_fp8.schedule import cpu, default, stages
-from tvm_fp8.tuning import marks
-from tvm_fp8.tuning.folders import FAILED, Trial
 from tvm_fp8.tuning.search import Search
 
 DECODE = GemmSpec(4096, 7168, scale_a="row", scale_b="row", expected_rows=128)
@@ -108,7 +108,7 @@ def test_mutation_reaches_every_field_and_only_configs_that_fit(target):
     seen = []
     for _ in range(30):
         sch, fits = replay(ms.Mutator.apply(mutator, sch.trace))
-        (record,) = marks.records(stages.function(sch))
+        (record,) = annotations.records(stages.function(sch))
         assert fits and record.problem == space.problem and "precise" in record.problem.product
         assert space.family.objection(space.matmul, record.config(space.family), space.target) is None
         seen.append(space.index(record))

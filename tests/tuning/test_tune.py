@@ -11,14 +11,15 @@ from pathlib import Path
 
 import pytest
 import tvm.rpc
-from tuning_cases import SMALL, assert_multiplies, task_of, write
 from tvm import relax, te
 
 import tvm_fp8
+from tests.support.tuning_cases import SMALL, assert_multiplies, task_of, write
 from tvm_fp8 import cli
-from tvm_fp8.ops.definitions import GemmSpec, gemm_func
-from tvm_fp8.tuning import farm, folders, session
-from tvm_fp8.tuning.workers import Failure
+from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
+from tvm_fp8.records import folders
+from tvm_fp8.runtime.workers import Failure
+from tvm_fp8.tuning import farm, session
 
 psutil = pytest.importorskip("psutil")
 

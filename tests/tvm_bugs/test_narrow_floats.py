@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import tvm
-from narrow_floats import E3M2, E4M3, cast_to, codes, elementwise, with_lanes
 from tvm import tirx
 from tvm.script import tirx as T
 
+from tests.support.narrow_floats import E3M2, E4M3, cast_to, codes, elementwise, with_lanes
 from tvm_fp8.codegen import overrides
 from tvm_fp8.codegen.cuda import nvrtc
 

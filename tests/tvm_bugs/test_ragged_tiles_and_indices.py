@@ -5,8 +5,8 @@ import tvm
 from tvm import s_tir, te, tirx
 from tvm.script import tirx as T
 
-from tvm_fp8._ir import find, static, substitute
 from tvm_fp8.codegen import guards
+from tvm_fp8.ir import find, static, substitute
 
 
 def _two_steps(rows, columns):

@@ -3,7 +3,7 @@
 import numpy as np
 from tvm import relax, s_tir, tirx
 
-from tvm_fp8._ir import Var, find
+from tvm_fp8.ir import Var, find
 
 
 def test_fold_constant_reads_an_fp8_zero_as_something_else():

@@ -6,7 +6,7 @@ from tvm import s_tir, tirx
 from tvm.script import tirx as T
 
 import tvm_fp8
-from tvm_fp8 import _ir
+from tvm_fp8 import ir
 from tvm_fp8.codegen.rocm import toolchain
 
 
@@ -64,5 +64,5 @@ def test_common_subexpressions_of_a_launch_are_bound_inside_the_kernel():
         x[0] = (m + 15) // 16
 
     body = tirx.transform.CommonSubexprElim()(tvm.IRModule({"main": main}))["main"].body
-    inner, outer = _ir.find(body, tirx.AttrStmt)
-    assert _ir.uses(inner.value, *[bind.var for bind in _ir.find(outer, tirx.Bind)])
+    inner, outer = ir.find(body, tirx.AttrStmt)
+    assert ir.uses(inner.value, *[bind.var for bind in ir.find(outer, tirx.Bind)])

@@ -6,7 +6,7 @@ from tvm import s_tir, te, tirx
 from tvm.script import tirx as T
 
 import tvm_fp8
-from tvm_fp8._ir import find
+from tvm_fp8.ir import find
 
 
 def test_reverse_compute_at_cannot_place_a_reader_of_a_constant_range():

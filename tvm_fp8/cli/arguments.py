@@ -3,28 +3,9 @@
 import argparse
 import re
 
-from ..ops.definitions import GemmSpec, Scale
-from ..ops.operands import padded_k
-from ..schedule.buckets import step
-
-# A mode of the benchmark: its (scale_a, scale_b, accumulate).
-MODES: dict[str, tuple[Scale, Scale, str]] = {
-    "fast": ("row", "row", "fast"),
-    "precise": ("row", "row", "precise"),
-    "block": ("1x128", "128x128", "precise"),
-}
-
 
 def shape(text: str) -> tuple[int, ...]:
     """An argparse type: "16x4096x4096" is (M, N, K)."""
     if not re.fullmatch(r"[1-9]\d*([x×,][1-9]\d*){2}", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not MxNxK, as in 4096x4096x4096")
     return tuple(map(int, re.split("[x×,]", text)))
-
-
-def spec_for(mode: str, m: int, n: int, k: int) -> GemmSpec:
-    """The kernel that `gemm` runs in that mode, on e4m3 operands."""
-    scale_a, scale_b, accumulate = MODES[mode]
-    return GemmSpec(
-        n, padded_k(k), scale_a=scale_a, scale_b=scale_b, accumulate=accumulate, expected_rows=step(m)
-    )

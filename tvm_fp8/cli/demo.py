@@ -4,10 +4,10 @@ import argparse
 import collections
 import re
 
-from .. import cuda_runtime, targets
+from ..bench.case import Case, measure
 from ..errors import Error
+from ..hardware import cuda_runtime, targets
 from . import doctor, show
-from .bench.contest import Case, measure
 
 _MODE = "precise"
 _GPU_SHAPE, _CPU_SHAPE = (4096, 4096, 4096), (512, 1024, 1024)

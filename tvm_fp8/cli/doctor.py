@@ -11,11 +11,13 @@ from collections.abc import Callable
 import tvm
 import tvm_ffi
 
-from .. import compiler, cuda_runtime, targets
+from ..api.compile import compile
 from ..codegen.cuda import nvrtc
 from ..codegen.rocm import toolchain
 from ..errors import Error
-from ..ops import cache, copies, workers
+from ..hardware import cuda_runtime, targets
+from ..kernels import copies
+from ..runtime import cache, precompile
 
 _OLDEST_DRIVER = 13000  # CUDA 13.0, as cuDriverGetVersion counts
 _OPTIONAL = {
@@ -63,16 +65,16 @@ def _tvm() -> str:
 
 
 def _cpu_name() -> str:
-    return f"{targets.target('llvm').attrs['mcpu']} CPU, {workers.cores()} cores"
+    return f"{targets.target('llvm').attrs['mcpu']} CPU, {precompile.cores()} cores"
 
 
 def _cpu() -> str:
-    compiler.compile(copies.number_func(on_gpu=False), "llvm")
+    compile(copies.number_func(on_gpu=False), "llvm")
     return f"{_cpu_name()}, LLVM {tvm.target.codegen.llvm_version_major()}"
 
 
 def _nvrtc() -> str:
-    compiler.compile(copies.number_func(on_gpu=True), "sm_90a")
+    compile(copies.number_func(on_gpu=True), "sm_90a")
     return "{}.{}: compiles CUDA, with or without a GPU".format(*nvrtc.version())
 
 

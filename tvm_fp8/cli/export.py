@@ -5,13 +5,14 @@ from pathlib import Path
 
 import tvm
 
-from .. import targets
-from .._ir import Expr, Var, static
+from ..api.export import export
+from ..bench import modes
 from ..errors import Error
-from ..integrations.export import export
-from ..ops.cache import with_our_alignment
-from ..ops.definitions import SCALE_PITCH, gemm_func
+from ..hardware import targets
+from ..ir import Expr, Var, static
+from ..kernels.gemm import SCALE_PITCH, gemm_func
 from ..ops.operands import K_STEP
+from ..runtime.cache import with_our_alignment
 from . import arguments
 
 
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MxNxK",
         help="each gives a function gemm_MxNxK, which takes any number of rows and is planned for M",
     )
-    parser.add_argument("--mode", choices=arguments.MODES, default="precise", help="(default: precise)")
+    parser.add_argument("--mode", choices=modes.MODES, default="precise", help="(default: precise)")
     parser.add_argument("--target", help="such as sm_90a or llvm (default: the local GPU, else the CPU)")
 
 
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     for m, n, k in args.shape:
         if k % K_STEP:
             raise Error(f"K is {k}: pad the operands with zeros to a multiple of {K_STEP}, and give that")
-        name, func = f"gemm_{m}x{n}x{k}", gemm_func(arguments.spec_for(args.mode, m, n, k))
+        name, func = f"gemm_{m}x{n}x{k}", gemm_func(modes.spec_for(args.mode, m, n, k))
         func = with_our_alignment(func) if target.kind.name == "llvm" else func
         functions[name] = func.with_attr("global_symbol", name)
     export(tvm.IRModule(functions), args.library, target)

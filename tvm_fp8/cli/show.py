@@ -7,22 +7,24 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.target import Target
 
-from .. import compiler, cuda_runtime, targets
+from .. import tir
+from ..bench import modes
 from ..codegen import build
 from ..errors import Error
-from ..formats import E4M3_FNUZ
-from ..ops.cache import Kernel
-from ..ops.definitions import gemm_func
+from ..hardware import cuda_runtime, targets
+from ..hardware.formats import E4M3_FNUZ
+from ..kernels.gemm import gemm_func
+from ..runtime.cache import Kernel
 from . import arguments
 
 HOPPER = "sm_90a"
 
 _STAGES: dict[str, Callable[[tirx.PrimFunc, Target], str]] = {
     "definition": lambda func, target: func.script(),
-    "schedule": lambda func, target: compiler.scheduled(func, target).script(),
-    "cuda": lambda func, target: build.build(compiler.scheduled(func, target), target).source,
-    "ptx": compiler.assembly,
-    "assembly": compiler.assembly,
+    "schedule": lambda func, target: tir.scheduled(func, target).script(),
+    "cuda": lambda func, target: build.build(tir.scheduled(func, target), target).source,
+    "ptx": tir.assembly,
+    "assembly": tir.assembly,
 }
 _NVIDIA_ONLY = ("cuda", "ptx")
 
@@ -36,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MxNxK",
         help="(default: %(default)s)",
     )
-    parser.add_argument("--mode", choices=arguments.MODES, default="precise", help="(default: precise)")
+    parser.add_argument("--mode", choices=modes.MODES, default="precise", help="(default: precise)")
     parser.add_argument(
         "--target", help=f"such as sm_89, gfx1201 or llvm (default: the local GPU, else {HOPPER})"
     )
@@ -52,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def text(stage: str, mode: str, shape: tuple[int, ...], target: Target) -> str:
-    spec = arguments.spec_for(mode, *shape)
+    spec = modes.spec_for(mode, *shape)
     if targets.architecture(target).has(targets.Feature.MFMA_FNUZ):  # the only FP8 that it multiplies
         spec = replace(spec, a_dtype=E4M3_FNUZ.dtype, b_dtype=E4M3_FNUZ.dtype)
     return _STAGES[stage](Kernel(gemm_func, (spec,)).func(), target)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import tvm
 
-from .. import targets
+from ..api.tune import tune
+from ..bench import modes
 from ..errors import Error
-from ..ops.definitions import GemmSpec, gemm_func
-from ..ops.tuning import tune
+from ..hardware import targets
+from ..kernels.gemm import GemmSpec, gemm_func
 from ..schedule.buckets import bucket, step
 from . import arguments
 from .model_shapes import Model
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, settings in {
         "--mode": {
             **several,
-            "choices": arguments.MODES,
+            "choices": modes.MODES,
             "help": "(default: precise, or as the model is scaled)",
         },
         "--rows": {**several, "type": _positive, "metavar": "M", "help": f"for a model (default: {rows})"},
@@ -107,7 +108,7 @@ def _kernels(subject: str, args: argparse.Namespace, on_gpu: bool) -> Iterator[t
 
 
 def _kernel(mode: str, name: str, m: int, n: int, k: int) -> tuple[str, GemmSpec]:
-    return f"{mode:<8}{f'{step(m)}x{n}x{k}':>20}  {name}".rstrip(), arguments.spec_for(mode, m, n, k)
+    return f"{mode:<8}{f'{step(m)}x{n}x{k}':>20}  {name}".rstrip(), modes.spec_for(mode, m, n, k)
 
 
 def _is_model(subject: str) -> bool:
@@ -116,7 +117,7 @@ def _is_model(subject: str) -> bool:
 
 def _shapes(subject: str) -> list[tuple[int, ...]]:
     if subject == BENCHMARK:
-        from .bench.shapes import GROUPS
+        from ..bench.shapes import GROUPS
 
         return [shape for group in GROUPS.values() for shape in group]
     try:

@@ -10,6 +10,6 @@ def tile_passes() -> list[Any]:
 
     The first takes a module whose functions are bound to a target. Their names and number may change.
     """
-    from .tiles import lower
+    from . import asynchronous
 
-    return lower.tile_passes()
+    return asynchronous.tile_passes()

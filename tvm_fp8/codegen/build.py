@@ -7,7 +7,7 @@ import tvm
 from tvm.target import Target
 
 from ..errors import Error
-from ..targets import architecture
+from ..hardware.targets import architecture
 from . import overrides
 from .cuda import nvrtc
 from .rocm import toolchain

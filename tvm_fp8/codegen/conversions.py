@@ -5,8 +5,8 @@ from typing import Protocol
 
 from tvm import tirx
 
-from .._ir import Expr, rewrite
-from ..formats import Format
+from ..hardware.formats import Format
+from ..ir import Expr, rewrite
 from ..legalize.values import concatenate, format_of, from_bits, lanes_of, let, pick, reinterpret, to_bits
 
 

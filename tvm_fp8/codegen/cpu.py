@@ -5,7 +5,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from .._ir import (
+from ..ir import (
     Call,
     Expr,
     Load,

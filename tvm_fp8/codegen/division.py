@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import tirx
 
-from .._ir import Expr, Load, find, rewrite
+from ..ir import Expr, Load, find, rewrite
 from ..legalize.values import constant, element_of, let, opaque
 
 # An attribute of a function that divides loaded values by positive normal numbers or NaN, with quotients

@@ -5,7 +5,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from .._ir import Call, Expr, op_name, rewrite
+from ..ir import Call, Expr, op_name, rewrite
 
 _GUARD = "fp8_guard"
 

@@ -5,7 +5,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from .._ir import Call, find
+from ..ir import Call, find
 from ..tensor_intrin.ops import MMA_ASYNC
 from . import synchronous
 
@@ -22,7 +22,7 @@ def _lower(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
     tiled = {name: func for name, func in mod.functions.items() if _is_tiled(func)}
     if not tiled:
         return synchronous.lower()(mod)
-    from .tiles.lower import lower
+    from .asynchronous import lower
 
     lowered = lower()(tvm.IRModule(tiled, attrs=mod.attrs))
     if others := {name: func for name, func in mod.functions.items() if name not in tiled}:

@@ -6,8 +6,8 @@ from typing import Any
 from tvm import IRModule, s_tir, tirx
 from tvm.ir.transform import Pass, PassContext, Sequential, module_pass
 
-from .._ir import find
 from ..errors import Error
+from ..ir import find
 from ..legalize.passes import function_pass
 from . import cpu, division, guards, narrow, warp
 

@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from .._ir import Stmt, Var, all_of, conjuncts, rewrite, static, substitute, uses
+from ..ir import Stmt, Var, all_of, conjuncts, rewrite, static, substitute, uses
 from ..legalize.buffers import holds_for_a_prefix
 
 

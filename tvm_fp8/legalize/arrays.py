@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 
 from ..errors import Error
-from ..formats import FORMATS, Format
+from ..hardware.formats import FORMATS, Format
 from .packing import HIGH_FIRST
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from .._ir import Buffer, Expr, Stmt, ceil_div, dtype_of, find, rewrite, seq, static, substitute, uses
+from ..ir import Buffer, Expr, Stmt, ceil_div, dtype_of, find, rewrite, seq, static, substitute, uses
 from .values import bits_of, concatenate, dtype_in, lanes_of, pick, split_dtype
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx import Select
 
-from .._ir import Call, Expr, Load, Var, op_name, rewrite
-from ..formats import FORMATS
+from ..hardware.formats import FORMATS
+from ..ir import Call, Expr, Load, Var, op_name, rewrite
 from . import software
 from .maxima import start_maxima_low
 from .support import emulated_types

@@ -8,8 +8,8 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from .._ir import Buffer, Expr, Load, find, rewrite
-from ..formats import E8M0, Specials
+from ..hardware.formats import E8M0, Specials
+from ..ir import Buffer, Expr, Load, find, rewrite
 from .values import format_of, from_bits
 
 

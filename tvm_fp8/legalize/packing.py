@@ -13,24 +13,10 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import PrimType
 
-from .._ir import (
-    Buffer,
-    Call,
-    Expr,
-    Load,
-    Stmt,
-    Var,
-    conjuncts,
-    dtype_of,
-    find,
-    op_name,
-    rewrite,
-    seq,
-    static,
-)
-from .._ir import uses as mentions
 from ..errors import Error
-from ..formats import E2M1, FORMATS, Format
+from ..hardware.formats import E2M1, FORMATS, Format
+from ..ir import Buffer, Call, Expr, Load, Stmt, Var, conjuncts, dtype_of, find, op_name, rewrite, seq, static
+from ..ir import uses as mentions
 from .buffers import (
     Alignment,
     declare_views,

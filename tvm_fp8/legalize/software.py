@@ -9,8 +9,8 @@ import struct
 from tvm import tirx
 from tvm.tirx import Select
 
-from .._ir import Expr
-from ..formats import FORMATS, Format, Specials
+from ..hardware.formats import FORMATS, Format, Specials
+from ..ir import Expr
 from .values import constant, convert, from_bits, let, to_bits
 
 _MANTISSA_BITS = 23  # of float32, as are the rest

@@ -7,8 +7,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
-from .._ir import Call, Expr, Load, Var, dtype_of, find, op_name, rewrite
 from ..errors import Error
+from ..ir import Call, Expr, Load, Var, dtype_of, find, op_name, rewrite
 from . import software
 from .buffers import declare_views, retyped
 from .compute import BINARY, constant_bits

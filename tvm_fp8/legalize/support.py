@@ -3,10 +3,10 @@
 from tvm import tirx
 from tvm.target import Target
 
-from .. import formats, targets
-from .._ir import find
-from ..formats import Format
-from ..targets import Feature
+from ..hardware import formats, targets
+from ..hardware.formats import Format
+from ..hardware.targets import Feature
+from ..ir import find
 from .values import element_of, elements_in, formats_in
 
 # e8m0 is in no row: its `cvt` cannot round to nearest, and widening it is a shift.

@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 from tvm import tirx
 
-from .._ir import Expr
-from ..formats import Format
+from ..hardware.formats import Format
+from ..ir import Expr
 from .values import constant, convert, let
 
 TABULATED: dict[str, Callable[[Any], Any]] = {

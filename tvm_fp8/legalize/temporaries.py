@@ -9,7 +9,7 @@ from typing import Any
 import tvm_ffi
 from tvm import tirx
 
-from .._ir import Call, Expr, Stmt, Var, dtype_of, find, op_name, rewrite, seq
+from ..ir import Call, Expr, Stmt, Var, dtype_of, find, op_name, rewrite, seq
 from .buffers import flattened
 from .values import IF_THEN_ELSE, bare, element_of
 

@@ -2,9 +2,9 @@
 
 from tvm import tirx
 
-from .._ir import Expr
 from ..errors import Error
-from ..formats import FORMATS, Specials
+from ..hardware.formats import FORMATS, Specials
+from ..ir import Expr
 from .values import constant, convert, element_of, from_bits, let, opaque, to_bits
 
 

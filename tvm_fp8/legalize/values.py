@@ -8,9 +8,9 @@ import tvm
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
-from .._ir import Call, Expr, Var, ceil_div, dtype_of, find, op_name
 from ..errors import Error
-from ..formats import FORMATS, Format
+from ..hardware.formats import FORMATS, Format
+from ..ir import Call, Expr, Var, ceil_div, dtype_of, find, op_name
 
 REINTERPRET = "tirx.reinterpret"
 IF_THEN_ELSE = op_name(tirx.if_then_else(Var("c", "bool"), 0, 1))

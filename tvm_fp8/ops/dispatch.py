@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from tvm.target import Target
 
+from ..kernels.gemm import GemmSpec, gemm_func
+from ..runtime import cache
+from ..runtime.cache import Kernel
 from ..schedule.buckets import BUCKETS
-from . import cache
-from .cache import Kernel
-from .definitions import GemmSpec, gemm_func
 
 _records: ContextVar[bool] = ContextVar("records", default=True)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .._ir import ceil_div
 from ..errors import Error
+from ..ir import ceil_div
+from ..kernels.gemm import GemmSpec
+from ..runtime.arrays import CPU, Array, dtype_name
 from . import operands
-from .arrays import CPU, Array, dtype_name
-from .definitions import GemmSpec
 from .dispatch import kernel_for
 from .plan import Plan
 from .program import Operation

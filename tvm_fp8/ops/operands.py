@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from itertools import product
 
-from .._ir import ceil_div
 from ..errors import Error
-from ..formats import E8M0, SUB_BYTE
+from ..hardware.formats import E8M0, SUB_BYTE
+from ..ir import ceil_div
+from ..kernels.gemm import BLOCK, MX_BLOCK, SCALE_PITCH, GemmSpec, Grouping, Scale
+from ..runtime.arrays import Array, Shape
 from . import sub_byte
-from .arrays import Array, Shape
-from .definitions import BLOCK, MX_BLOCK, SCALE_PITCH, GemmSpec, Grouping, Scale
 from .plan import Plan
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")

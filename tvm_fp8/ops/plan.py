@@ -10,11 +10,11 @@ from typing import Any
 
 from tvm.target import Target
 
-from .. import targets
 from ..errors import Error
-from . import copies
-from .arrays import CPU, Array, Device, Shape, row_major
-from .cache import Kernel
+from ..hardware import targets
+from ..kernels import copies
+from ..runtime.arrays import CPU, Array, Device, Shape, row_major
+from ..runtime.cache import Kernel
 
 _COPY_AXES = 3
 

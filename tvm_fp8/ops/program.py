@@ -15,9 +15,9 @@ import tvm_ffi
 from tvm.target import Target
 
 from ..errors import Error
-from . import cache, forks, libraries
-from .arrays import CPU, Array, Device
-from .libraries import BY_TYPE, Library, as_numpy
+from ..runtime import cache, forks, libraries
+from ..runtime.arrays import CPU, Array, Device
+from ..runtime.libraries import BY_TYPE, Library, as_numpy
 from .plan import Number, Plan, Step, target_of
 
 _MOST_PROGRAMS = 8192  # one or two a distinct M, say; planning again takes well under a millisecond

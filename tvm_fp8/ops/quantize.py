@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from .._ir import ceil_div
 from ..errors import Error
-from ..formats import E8M0, FORMATS
+from ..hardware.formats import E8M0, FORMATS
+from ..ir import ceil_div
+from ..kernels import scaling
+from ..kernels.gemm import BLOCK
+from ..kernels.scaling import ScalingSpec
+from ..runtime.arrays import ALIGNMENT, CPU, Array, Shape, dtype_name
+from ..runtime.cache import Kernel
 from ..schedule import blockwise
 from ..schedule.blockwise import BlockwiseConfig
-from . import scaling
-from .arrays import ALIGNMENT, CPU, Array, Shape, dtype_name
-from .cache import Kernel
-from .definitions import BLOCK
 from .operands import FLOATS, pitched
 from .plan import Plan
 from .program import Operation
-from .scaling import ScalingSpec
 
 ROW = (1, -1)
 MX = (1, 32)

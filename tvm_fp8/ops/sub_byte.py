@@ -5,10 +5,10 @@ from tvm import te, tirx
 
 from ..codegen.tiles.copies import TMA_SUB_BYTE_ROW
 from ..errors import Error
-from ..formats import E4M3, SUB_BYTE
-from ..targets import Feature, architecture
-from .arrays import Array
-from .cache import Kernel
+from ..hardware.formats import E4M3, SUB_BYTE
+from ..hardware.targets import Feature, architecture
+from ..runtime.arrays import Array
+from ..runtime.cache import Kernel
 from .plan import Plan
 
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import Error
+from ..kernels.gemm import BLOCK
+from ..runtime.arrays import Array, dtype_name
 from . import operands
-from .arrays import Array, dtype_name
-from .definitions import BLOCK
 from .dispatch import kernel_for
 from .plan import Plan
 from .program import Operation

@@ -7,10 +7,11 @@ from typing import Any
 from tvm.target import Target
 
 from ..errors import Error
-from . import dispatch, workers
-from .cache import Kernel
-from .copies import copy_func
-from .definitions import GemmSpec
+from ..kernels.copies import copy_func
+from ..kernels.gemm import GemmSpec
+from ..runtime import precompile
+from ..runtime.cache import Kernel
+from . import dispatch
 from .program import rehearsal
 
 
@@ -24,7 +25,7 @@ def warm(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         raise Error("the first argument is the function to warm: call `warm(tvm_fp8.gemm, a, b, ...)`")
     with rehearsal() as wanted:
         function(*args, **kwargs)
-    workers.compile_all(
+    precompile.compile_all(
         (other, target) for kernel, target in wanted for other in _for_any_rows(kernel, target)
     )
 

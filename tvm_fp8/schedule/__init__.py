@@ -1,10 +1,15 @@
-"""Recognises a matmul, and schedules it for a target."""
+"""How a function is computed: one schedule function, config and heuristic for each family of devices."""
 
 from importlib import import_module
 from typing import Any
 
 # A call that finds its kernel on disk needs only `buckets`, so the rest is imported on first use.
-_NAMES = {"Tcgen05Config": ".blackwell", "TileConfig": ".tiles", "schedule_matmul": ".by_config"}
+_NAMES = {
+    "Tcgen05Config": ".blackwell",
+    "TileConfig": ".tiles",
+    "WarpConfig": ".warp",
+    "schedule_matmul": ".by_config",
+}
 __all__: list[str] = []
 __all__ += _NAMES
 

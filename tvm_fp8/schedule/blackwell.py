@@ -7,17 +7,17 @@ from itertools import product
 from tvm import s_tir
 from tvm.target import Target
 
-from .._ir import Load, bits, ceil_div, static, uses, zero_filled
+from ..codegen.sm100.microscaling import BLOCKS_A_WORD, multiplied, scale_bytes, uncast
 from ..codegen.tiles import budget
-from ..codegen.tiles.microscaling import BLOCKS_A_WORD, multiplied, scale_bytes, uncast
 from ..errors import Error
-from ..formats import E8M0
-from ..targets import Feature, architecture, multiprocessors
+from ..hardware.formats import E8M0
+from ..hardware.targets import Feature, architecture, multiprocessors
+from ..ir import Load, bits, ceil_div, static, uses, zero_filled
+from ..match.matmul import PROMOTION, Matmul
 from ..tensor_intrin import tcgen05
 from ..tensor_intrin.instruction import MatrixInstruction
 from . import tiles
 from .family import Family
-from .matmul import PROMOTION, Matmul
 from .tiles import K_TILE, TileConfig
 
 _ROWS = {(row.modifier, row.shape.n, row.a.dtype, row.b.dtype): row for row in tcgen05.ROWS}

@@ -9,9 +9,9 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from .._ir import Expr, ceil_div, static
 from ..codegen import cpu
 from ..codegen.division import SHARED_DIVISOR
+from ..ir import Expr, ceil_div, static
 from . import stages
 from .stages import Block
 

@@ -6,11 +6,11 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from .. import targets
 from ..errors import Error
+from ..hardware import targets
+from ..match.matmul import recognize
+from ..match.normalize import normalize
 from .default import family_for
-from .matmul import recognize
-from .normalize import normalize
 from .tiles import TileConfig
 
 

@@ -12,12 +12,12 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from .._ir import ceil_div, uses
 from ..codegen import cpu as marks
-from ..targets import CPU, architecture
+from ..hardware.targets import CPU, architecture
+from ..ir import ceil_div, uses
+from ..match.matmul import PROMOTION, Matmul, Operand
 from . import stages
 from .family import Family
-from .matmul import PROMOTION, Matmul, Operand
 from .stages import Block
 
 # (lanes of 32 bits, sums that stay in registers), by the first of LLVM's features that the CPU has.

@@ -8,13 +8,13 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.target import Target
 
+from ..match.matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS, Matmul, recognize
+from ..match.normalize import normalize
+from ..match.refusal import refuse_slow_matmuls
+from ..match.widening import widen_operands
 from . import blackwell, cpu, hopper, warp_family
 from .elementwise import schedule_remaining
 from .family import Family
-from .matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS, Matmul, recognize
-from .normalize import normalize
-from .refusal import refuse_slow_matmuls
-from .widening import widen_operands
 
 # The first that accepts a matmul schedules it.
 FAMILIES: tuple[Family, ...] = (

@@ -10,7 +10,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir import Schedule, ScheduleError
 from tvm.target import Target
 
-from .._ir import Load, Stmt, Var, find, seq, statements, static, substitute, uses
+from ..ir import Load, Stmt, Var, find, seq, statements, static, substitute, uses
 from ..legalize.buffers import element_in
 from ..legalize.values import bits_of, dtype_in, elements_in, formats_in, split_dtype
 

@@ -8,7 +8,7 @@ import numpy as np
 from tvm import s_tir
 from tvm.target import Target
 
-from .matmul import Matmul
+from ..match.matmul import Matmul
 
 
 @dataclass(frozen=True)

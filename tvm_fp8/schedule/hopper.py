@@ -9,16 +9,16 @@ import numpy as np
 from tvm import s_tir
 from tvm.target import Target
 
-from .._ir import itemsize, static
 from ..codegen.tiles import budget
 from ..codegen.tiles.kernel import WARPGROUP_THREADS
 from ..errors import Error
-from ..targets import Feature, architecture, multiprocessors
+from ..hardware.targets import Feature, architecture, multiprocessors
+from ..ir import itemsize, static
+from ..match.matmul import PROMOTION, Matmul
 from ..tensor_intrin import wgmma
 from ..tensor_intrin.instruction import MatrixInstruction
 from . import hopper_cost, tiles
 from .family import Family, stacked
-from .matmul import PROMOTION, Matmul
 from .tiles import K_TILE, TileConfig
 
 _ROWS = {(row.shape.n, row.a.dtype, row.b.dtype): row for row in wgmma.ROWS}

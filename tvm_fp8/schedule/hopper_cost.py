@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .._ir import ceil_div
 from ..codegen.tiles import budget
+from ..ir import ceil_div
+from ..match.matmul import Matmul
 from ..tensor_intrin import wgmma
-from .matmul import Matmul
 from .tiles import K_TILE, TileConfig
 
 _CYCLES_A_MICROSECOND = 1700

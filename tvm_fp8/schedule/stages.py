@@ -5,9 +5,9 @@ from typing import Any
 
 from tvm import s_tir
 
-from .._blocks import plain_stages
-from .._ir import Buffer, Load, find
-from .matmul import Matmul, is_temporary, is_view
+from ..ir import Buffer, Load, find
+from ..ir.blocks import plain_stages
+from ..match.matmul import Matmul, is_temporary, is_view
 
 Block = Any  # a schedule's handle of a block
 

@@ -11,15 +11,15 @@ from typing import Any
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from .._ir import Load, Var, ceil_div, find, itemsize, static, uses
 from ..codegen.tiles import marks
 from ..codegen.tiles.kernel import COLUMN_GROUP, MOST_CLUSTER
+from ..ir import Load, Var, ceil_div, find, itemsize, static, uses
+from ..match.epilogue import QUANTIZER_BLOCK
+from ..match.matmul import PROMOTION, Matmul, Operand
 from ..tensor_intrin.asynchronous import SHARED, intrin_name
 from ..tensor_intrin.instruction import MatrixInstruction
 from ..tensor_intrin.registry import get_intrin
 from . import stages
-from .matmul import PROMOTION, Matmul, Operand
-from .sequel import QUANTIZER_BLOCK
 from .stages import Block
 
 K_TILE = PROMOTION  # one row of a 128-byte swizzle

@@ -9,13 +9,13 @@ from typing import Any
 
 from tvm import s_tir
 
-from .._ir import ceil_div, static
+from ..ir import ceil_div, static
+from ..match.matmul import Matmul
 from ..tensor_intrin.instruction import MatrixInstruction
 from ..tensor_intrin.registry import get_intrin
 from ..tensor_intrin.synchronous import BLOCK_COPY, LANES, RING
 from ..tensor_intrin.warp import MMA_FP8
 from . import stages
-from .matmul import Matmul
 
 _BAND = 16  # the most tile columns that are walked together, which keeps their operand in L2
 

@@ -7,15 +7,15 @@ from math import prod
 from tvm import s_tir
 from tvm.target import Target
 
-from .._ir import ceil_div, dtype_of, unpacked_size
 from ..codegen.warp import vendor
 from ..errors import Error
-from ..targets import architecture, multiprocessors
+from ..hardware.targets import architecture, multiprocessors
+from ..ir import ceil_div, dtype_of, unpacked_size
+from ..match.matmul import PROMOTION, Matmul
 from ..tensor_intrin.instruction import MatrixInstruction
 from ..tensor_intrin.warp import SATURATING, WARP_ROWS
 from . import warp
 from .family import Family
-from .matmul import PROMOTION, Matmul
 from .warp import WarpConfig
 
 _SIDES = (16, 32, 64, 128, 256)

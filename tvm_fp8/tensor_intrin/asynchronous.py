@@ -6,7 +6,7 @@ They only start the product. The "fp8" pipeline derives the swizzles, fences and
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..formats import FORMATS
+from ..hardware.formats import FORMATS
 from .instruction import MatrixInstruction
 from .ops import MMA_ASYNC
 

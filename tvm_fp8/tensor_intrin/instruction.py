@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..formats import FORMATS
-from ..targets import Feature
+from ..hardware.formats import FORMATS
+from ..hardware.targets import Feature
 from .layout import FragmentLayout
 
 _SHORT_NAMES = {

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from .._ir import bits
-from ..targets import ARCHITECTURES, Feature
+from ..hardware.targets import ARCHITECTURES, Feature
+from ..ir import bits
 from .instruction import MatrixInstruction, Operand
 from .table import INSTRUCTIONS
 

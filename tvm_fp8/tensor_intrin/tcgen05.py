@@ -5,8 +5,8 @@ A row describes one block's share of the work, so a pair of blocks has M = 128 t
 
 from itertools import product
 
-from ..formats import E2M1, E2M3, E3M2, E4M3, E5M2
-from ..targets import Feature
+from ..hardware.formats import E2M1, E2M3, E3M2, E4M3, E5M2
+from ..hardware.targets import Feature
 from .instruction import MatrixInstruction, Operand, Shape
 from .layout import COLUMN, ROW, Digit, FragmentLayout
 

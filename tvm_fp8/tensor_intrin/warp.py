@@ -2,8 +2,8 @@
 
 from itertools import product
 
-from ..formats import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
-from ..targets import Feature
+from ..hardware.formats import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
+from ..hardware.targets import Feature
 from . import tcgen05, wgmma
 from .instruction import MatrixInstruction, Operand, Shape
 from .layout import COLUMN, ROW, Digit, FragmentLayout

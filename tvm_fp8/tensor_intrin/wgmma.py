@@ -2,8 +2,8 @@
 
 from itertools import product
 
-from ..formats import E4M3, E5M2
-from ..targets import Feature
+from ..hardware.formats import E4M3, E5M2
+from ..hardware.targets import Feature
 from .instruction import MatrixInstruction, Operand, Shape
 from .layout import COLUMN, ROW, Digit, FragmentLayout
 

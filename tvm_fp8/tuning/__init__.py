@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-# A call that finds its kernel on disk reads records from this package, so names are imported on first use.
+# MetaSchedule is slow to import, so names are imported on first use.
 _NAMES = {
     "space_generator": ".rules",
     "MatmulRule": ".rules",

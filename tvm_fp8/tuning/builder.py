@@ -14,13 +14,14 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from .. import _archive, cuda_runtime
 from ..codegen import build
 from ..errors import Error
-from ..schedule.normalize import normalize
-from . import lookup, marks
+from ..hardware import cuda_runtime
+from ..match.normalize import normalize
+from ..records import annotations, lookup
+from ..runtime import archive
+from ..runtime.workers import Failure, Worker, cores
 from .signature import Signature
-from .workers import Failure, Worker, cores
 
 # The files of an artifact's folder. Without a reference, the candidate is only timed.
 CANDIDATE, REFERENCE, SIGNATURE = "candidate.zip", "reference.zip", "signature.json"
@@ -74,7 +75,7 @@ class Builder(ms.builder.PyBuilder):
         earlier, self._references, jobs = self._references, {}, []
         for job in build_inputs:
             (func,) = s_tir.transform.RemoveWeightLayoutRewriteBlock(True)(job.mod).functions.values()
-            plain = marks.erase(func)
+            plain = annotations.erase(func)
             key = tvm_ffi.structural_hash(plain), str(job.target)
             if key not in self._references:
                 self._references[key] = earlier.get(key) or self._reference(func, plain, job.target)
@@ -84,7 +85,7 @@ class Builder(ms.builder.PyBuilder):
     def _reference(self, func: Any, plain: Any, target: Target) -> dict[str, Future[Any]]:
         """The same function with the heuristic's configs, if it has any of ours."""
         files: dict[str, Future[Any]] = {SIGNATURE: self._pool.signature(plain, target)}
-        return files | {REFERENCE: self._pool.build(plain, target)} if marks.configs(func) else files
+        return files | {REFERENCE: self._pool.build(plain, target)} if annotations.configs(func) else files
 
 
 def _artifact(files: dict[str, Future[Any]]) -> ms.builder.BuilderResult:
@@ -101,8 +102,8 @@ def _artifact(files: dict[str, Future[Any]]) -> ms.builder.BuilderResult:
 def _build(func: tirx.PrimFunc, target_text: str) -> bytes:
     cuda_runtime.load()  # without it, TVM keeps CUDA source in place of the binary
     target = Target(target_text)
-    scheduled, _ = lookup.schedule(func.with_attr("global_symbol", _archive.ENTRY_POINT), target, tuple)
-    return _archive.pack(build.build(tvm.IRModule({_archive.ENTRY_POINT: scheduled}), target).module)
+    scheduled, _ = lookup.schedule(func.with_attr("global_symbol", archive.ENTRY_POINT), target, tuple)
+    return archive.pack(build.build(tvm.IRModule({archive.ENTRY_POINT: scheduled}), target).module)
 
 
 def _signature(func: tirx.PrimFunc, target_text: str) -> str:

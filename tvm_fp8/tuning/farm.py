@@ -16,8 +16,8 @@ import tvm.rpc
 
 from .._register import RUN_TRIAL
 from ..errors import Error
-from .station import Job, ReferenceFailure, Station
-from .workers import Failure, Worker
+from ..runtime.workers import Failure, Worker
+from .device_worker import Job, ReferenceFailure, Station
 
 PATIENCE = 60.0  # seconds with no server at all
 _CONNECT_SECONDS = 15

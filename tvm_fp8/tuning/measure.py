@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import tvm
 
-from .. import _archive, cuda_runtime, timing
+from .. import timing
+from ..hardware import cuda_runtime
+from ..runtime import archive
+from ..runtime.workers import Failure
 from .signature import Argument, Signature
-from .workers import Failure
 
 _SHORTEST_HOST_REPLAY = 2e-3  # seconds
 _LONG_REPLAY = 0.05  # from here on, few rounds are steady enough
@@ -31,7 +33,7 @@ class _Bench:
         self.poison = {
             at: x.copyto(self.device) for at, x in enumerate(self.exact) if self.arguments[at].written
         }
-        self.reference = _archive.load(reference)
+        self.reference = archive.load(reference)
         self.expected = self._outputs(self.reference)
 
         start = time.perf_counter()
@@ -91,7 +93,7 @@ def measure(candidates: Sequence[bytes], effort: int) -> list[float]:
     """Seconds a launch: the prepared reference's, then each candidate's."""
     (bench,) = _current.values()
     replays = {"reference": bench.reference_replay}
-    for at, kernel in enumerate(map(_archive.load, candidates)):
+    for at, kernel in enumerate(map(archive.load, candidates)):
         bench.check(kernel)
         replays[str(at)] = bench.replay(kernel)
     slow = bench.signature.device == "llvm" and bench.replay_seconds > _LONG_REPLAY

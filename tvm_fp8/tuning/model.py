@@ -11,9 +11,9 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.cost_model.xgb_model import XGBConfig
 
+from ..records import annotations
+from ..records.record import Record
 from ..schedule import stages
-from . import marks
-from .records import Record
 from .rules import spaces_of
 from .space import Space
 
@@ -34,7 +34,7 @@ _OPTIMISM = 1.0  # standard deviations
 
 
 def _chosen(spaces: dict[str, Space], candidate: ms.MeasureCandidate) -> list[tuple[Space, int]]:
-    texts = marks.configs(stages.function(candidate.sch))
+    texts = annotations.configs(stages.function(candidate.sch))
     found = [(spaces[key], spaces[key].index(Record.parse(str(text)))) for key, text in texts.items()]
     return [(space, index) for space, index in found if index is not None]
 
@@ -45,7 +45,7 @@ class MatmulFeatures(ms.feature_extractor.PyFeatureExtractor):
 
     def extract_from(self, context: ms.TuneContext, candidates: list[ms.MeasureCandidate]) -> list[Any]:
         spaces, features = spaces_of(context), []
-        pure = bool(candidates) and marks.is_wholly_reserved(stages.function(candidates[0].sch))
+        pure = bool(candidates) and annotations.is_wholly_reserved(stages.function(candidates[0].sch))
         stock = [] if pure else ms.feature_extractor.PerStoreFeature().extract_from(context, candidates)
         for at, candidate in enumerate(candidates):
             ours = [_features(*x) for x in _chosen(spaces, candidate)]
@@ -154,7 +154,7 @@ class CostModel(ms.cost_model.PyCostModel):
                 priorities[places] += [untried.get(index, 0) for index in indices]
         if learned is not None:
             # Where TVM's rules schedule a part of the function, only the trees know about that part.
-            pure = marks.is_wholly_reserved(stages.function(candidates[0].sch))
+            pure = annotations.is_wholly_reserved(stages.function(candidates[0].sch))
             share = _XGBOOST_SHARE if pure else 1 - _XGBOOST_SHARE
             speeds = speeds ** (1 - share) * np.maximum(learned, 0.1) ** share
         return np.where(priorities > 0, priorities, (speeds / speeds.max()) ** _SHARPNESS)

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from . import folders
-from .folders import FAILED, Trial
+from ..records import folders
+from ..records.folders import FAILED, Trial
 from .session import Outcome, Task
 
 CHART = "tuning.png"

@@ -13,16 +13,16 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.schedule import Instruction
 from tvm.target import Target
 
-from .. import targets
-from .._blocks import Stage, plain_stages
 from ..errors import Error
+from ..hardware import targets
+from ..ir.blocks import Stage, plain_stages
+from ..match.matmul import Matmul, describe
+from ..match.normalize import normalize
+from ..records import annotations, lookup
+from ..records.folders import CONFIG
+from ..records.record import Record
 from ..schedule import stages
-from ..schedule.matmul import Matmul, describe
-from ..schedule.normalize import normalize
 from ..schedule.tiles import TileConfig
-from . import lookup, marks
-from .folders import CONFIG
-from .records import Record
 from .space import Space, spaces
 
 _OUR_SHARE_OF_MUTATIONS = 1.0  # beside TVM's, which add up to 1
@@ -52,7 +52,7 @@ class MatmulRule(ms.schedule_rule.PyScheduleRule):
 
     def apply(self, sch: s_tir.Schedule, block: Any) -> list[s_tir.Schedule]:
         func = stages.function(sch)
-        if not self._spaces or marks.configs(func):
+        if not self._spaces or annotations.configs(func):
             return [sch]
         root = stages.root(sch)
         children = sch.get_child_blocks(root)
@@ -61,8 +61,8 @@ class MatmulRule(ms.schedule_rule.PyScheduleRule):
         tiled = any(isinstance(space.configs[0], TileConfig) for space in self._spaces.values())
         own = range(len(children)) if tiled or normalize(func) is not func else _own_positions(func)
         for reserved in [children[at] for at in sorted(own)] + [root] * (len(own) == len(children)):
-            sch.annotate(reserved, marks.RESERVED, 1)
-            sch.annotate(reserved, marks.NO_RULE, "None")
+            sch.annotate(reserved, annotations.RESERVED, 1)
+            sch.annotate(reserved, annotations.NO_RULE, "None")
         for key, space in self._spaces.items():
             sample(sch, root, key, space)
         return [sch]
@@ -109,7 +109,7 @@ class MatmulPostproc(ms.postproc.PyPostproc):
 
     def apply(self, sch: s_tir.Schedule) -> bool:
         func = stages.function(sch)
-        for key, value in marks.configs(func).items():
+        for key, value in annotations.configs(func).items():
             space = self._spaces.get(key)
             if space is None or not _fits(space, value):
                 return False
@@ -117,9 +117,9 @@ class MatmulPostproc(ms.postproc.PyPostproc):
                 root = stages.root(sch)
                 sch.unannotate(root, key)
                 sch.annotate(root, key, str(space.record(int(value))))
-        if marks.is_wholly_reserved(func):
+        if annotations.is_wholly_reserved(func):
             return True
-        return not marks.is_entangled(func) and all(other.apply(sch) for other in self._others)
+        return not annotations.is_entangled(func) and all(other.apply(sch) for other in self._others)
 
     def clone(self) -> ms.Postproc:
         return MatmulPostproc([other.clone() for other in self._others])

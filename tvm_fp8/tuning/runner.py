@@ -9,10 +9,10 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from ..errors import Error
+from ..runtime.workers import Failure
 from .builder import CANDIDATE, REFERENCE, SIGNATURE
+from .device_worker import Job, Station
 from .farm import Farm
-from .station import Job, Station
-from .workers import Failure
 
 TIMEOUT = 10.0
 _MOST_SERVERS = 64

@@ -9,11 +9,11 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.target import Target
 
+from ..records import annotations
+from ..records.folders import CONFIG, Trial
+from ..records.record import Record
 from ..schedule import stages
-from . import marks
-from .folders import CONFIG, Trial
 from .model import SEEDS, CostModel
-from .records import Record
 from .rules import MatmulMutator, MatmulPostproc, sample
 from .space import spaces
 
@@ -55,7 +55,7 @@ class Search:
                 by_estimate = (int(at) for at in self.space.estimates.argsort() if at not in done)
                 rest = (self.space.record(at) for at, _ in zip(by_estimate, range(self.batch), strict=False))
                 return list(dict.fromkeys([*found, *rest]))[: self.batch]
-            records = [marks.records(stages.function(x.sch))[0] for x in candidates]
+            records = [annotations.records(stages.function(x.sch))[0] for x in candidates]
             found += [x for x in records if self.space.index(x) not in done and x not in found]
         return found
 
@@ -78,7 +78,7 @@ class Search:
     @staticmethod
     def _reserve(sch: s_tir.Schedule) -> Any:
         root = stages.root(sch)
-        sch.annotate(root, marks.RESERVED, 1)
+        sch.annotate(root, annotations.RESERVED, 1)
         return root
 
 

@@ -14,21 +14,22 @@ from tvm import s_tir, tirx
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from .._blocks import root_block
-from .._ir import static
 from ..errors import Error
+from ..ir import static
+from ..ir.blocks import root_block
+from ..match.matmul import EXPECTED_ROWS
+from ..match.normalize import normalize
+from ..records import annotations, folders, lookup
+from ..records.folders import CONFIG, FAILED, FAILURE, WON, Trial
+from ..records.record import Record
+from ..runtime.workers import Failure
 from ..schedule import stages
 from ..schedule.buckets import step
-from ..schedule.matmul import EXPECTED_ROWS
-from ..schedule.normalize import normalize
-from . import folders, interrupts, lookup, marks, runner, signature
+from . import interrupts, runner, signature
 from .builder import BuilderPool
-from .folders import CONFIG, FAILED, FAILURE, WON, Trial
-from .records import Record
+from .device_worker import ReferenceFailure
 from .search import Search
 from .space import Space, spaces
-from .station import ReferenceFailure
-from .workers import Failure
 
 _FINALISTS = 5
 _FINAL_EFFORT = 3
@@ -70,7 +71,7 @@ def tasks(functions: Iterable[tirx.PrimFunc], target: Target, rows: Sequence[int
     for func in functions:
         if not func.attrs.get("tirx.is_scheduled"):
             with interrupts.deferred():
-                found = [*_tasks_of(marks.erase(func), target, rows)]
+                found = [*_tasks_of(annotations.erase(func), target, rows)]
             yield from found
 
 

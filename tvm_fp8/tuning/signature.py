@@ -11,11 +11,11 @@ import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
-from .._ir import Var, ceil_div, find, like, static, substitute
 from ..errors import Error
+from ..ir import Var, ceil_div, find, like, static, substitute
 
 if TYPE_CHECKING:
-    from ..schedule.matmul import Matmul
+    from ..match.matmul import Matmul
 
 _POOL = 8 * 16381  # values that are drawn, then repeated: whole bytes, and a prime so that rows differ
 _POISON = {"float": -13 / 16, "int": 113}  # finite, since a function may update its output in place

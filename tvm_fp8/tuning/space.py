@@ -8,10 +8,10 @@ import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
+from ..match.matmul import Matmul
+from ..records import lookup, shipped
+from ..records.record import Problem, Record
 from ..schedule.family import Family
-from ..schedule.matmul import Matmul
-from . import lookup, shipped
-from .records import Problem, Record
 
 _MOST_SEEDS = 96
 _MOST_REMEMBERED = 256

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from tvm import tirx
 from tvm.ir import StringImm
 
-from ..._ir import Call, Expr, rewrite
-from ...formats import Format
+from ...hardware.formats import Format
+from ...ir import Call, Expr, rewrite
 from ...legalize.values import (
     bare,
     concatenate,

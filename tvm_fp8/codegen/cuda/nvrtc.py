@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ... import cuda_runtime
 from ...errors import Error
+from ...hardware import cuda_runtime
 
 _INSTALL = "install the `cuda` extra: pip install 'tvm-fp8[cuda]'"
 

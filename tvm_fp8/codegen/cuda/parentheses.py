@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from ..._ir import Call, Expr, Load, op_name, rewrite
+from ...ir import Call, Expr, Load, op_name, rewrite
 from ...legalize.values import REINTERPRET, element_of, is_opaque, lanes_of
 
 

@@ -13,8 +13,8 @@ from tvm import tirx
 from tvm.ir import Constant
 from tvm.ir.prim.expr import RShift
 
-from ..._ir import Buffer, Call, Expr, Load, Stmt, Var, all_of, dtype_of, find, op_name, seq
 from ...errors import Error
+from ...ir import Buffer, Call, Expr, Load, Stmt, Var, all_of, dtype_of, find, op_name, seq
 from ...legalize.buffers import (
     Alignment,
     declare_views,

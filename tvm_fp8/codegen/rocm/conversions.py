@@ -2,8 +2,8 @@
 
 from tvm import tirx
 
-from ..._ir import Expr
-from ...formats import Format
+from ...hardware.formats import Format
+from ...ir import Expr
 from ...legalize.software import is_nan
 from ...legalize.values import convert, let, to_bits
 

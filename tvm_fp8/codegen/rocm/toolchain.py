@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..._stderr import without_rocm_warnings
 from ...errors import Error
+from ...hardware.stderr import without_rocm_warnings
 from .. import overrides
 
 _OLDEST_LINKER = 19  # older ones do not know this LLVM's code objects

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from ..._ir import itemsize, seq
 from ...errors import Error
+from ...ir import itemsize, seq
 from ...tensor_intrin.asynchronous import SHARED
 from . import budget, marks
 from .kernel import Kernel, redirect

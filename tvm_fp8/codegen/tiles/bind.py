@@ -8,7 +8,7 @@ from typing import Any
 import tvm_ffi
 from tvm import tirx
 
-from ..._ir import (
+from ...ir import (
     Expr,
     Load,
     Stmt,

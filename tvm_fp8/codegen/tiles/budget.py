@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from ..._ir import Buffer, ceil_div, itemsize
+from ...ir import Buffer, ceil_div, itemsize
 from ...tensor_intrin.asynchronous import SHARED
 from . import marks
 from .kernel import SWIZZLE_BYTES, SWIZZLE_ROWS, WARP, WARPGROUP_THREADS, Kernel, accesses

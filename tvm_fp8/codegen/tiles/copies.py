@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ..._ir import (
+from ...ir import (
     Buffer,
     Expr,
     Load,

@@ -6,7 +6,7 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..._ir import (
+from ...ir import (
     Buffer,
     Call,
     Expr,
@@ -21,7 +21,9 @@ from ..._ir import (
     substitute,
     when,
 )
-from . import budget, marks, ops, tcgen05, wgmma
+from ..sm90 import wgmma
+from ..sm100 import tcgen05
+from . import budget, marks, ops
 from .kernel import (
     ALL_LANES,
     COMPUTE,

@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ..._ir import Stmt, cast, find, rewrite, seq, statements, static, substitute, uses, when
+from ...ir import Stmt, cast, find, rewrite, seq, statements, static, substitute, uses, when
 from . import budget, marks, ops
 from .kernel import (
     COMPUTE,

@@ -9,7 +9,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ..._ir import Buffer, Expr, Load, Stmt, find, itemsize, rewrite, seq, statements, static, when
+from ...ir import Buffer, Expr, Load, Stmt, find, itemsize, rewrite, seq, statements, static, when
 from . import marks, ops
 from .kernel import GROUP_VALUES, SETUP, Kernel, in_role, shared, unrolled, with_body
 

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..._ir import (
+from ...ir import (
     Buffer,
     Expr,
     Load,

@@ -7,8 +7,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..._ir import Buffer, Expr, Load, Stmt, conjuncts, find, like, rewrite, seq, statements
-from ...targets import Architecture, architecture, multiprocessors
+from ...hardware.targets import Architecture, architecture, multiprocessors
+from ...ir import Buffer, Expr, Load, Stmt, conjuncts, find, like, rewrite, seq, statements
 from ...tensor_intrin import tcgen05
 from ...tensor_intrin.asynchronous import SHARED
 from ...tensor_intrin.instruction import MatrixInstruction

@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from ..._ir import Buffer, Expr
+from ...ir import Buffer, Expr
 from ...tensor_intrin.ops import define
 
 # (&shared, &global, rows, columns, blocks, &barrier): a tensor copy that counts its bytes on the barrier.

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ..._ir import Buffer, Expr, Stmt, cast, dtype_of, itemsize, only_clips, overshoot, uses
+from ...ir import Buffer, Expr, Stmt, cast, dtype_of, itemsize, only_clips, overshoot, uses
 from . import ops
 from .copies import TMA_ALIGNMENT, Box, swept_box
 from .kernel import SWIZZLE_BYTES, Nest, unrolled

@@ -10,7 +10,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..._ir import Buffer, Expr, Stmt, cast, find, like, seq, statements, static, uses
+from ...ir import Buffer, Expr, Stmt, cast, find, like, seq, statements, static, uses
 from . import budget, marks, ops
 from .kernel import (
     LOAD,

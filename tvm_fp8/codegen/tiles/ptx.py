@@ -6,7 +6,7 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..._ir import Buffer, Expr, Stmt, cast, itemsize, seq, static, when
+from ...ir import Buffer, Expr, Stmt, cast, itemsize, seq, static, when
 from . import ops
 from .epilogue import WARP_ROWS
 from .kernel import GROUP_VALUES, SWIZZLE_ROWS, WARP, Kernel, registers, serial, unrolled

@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from ..._ir import Stmt, find, seq, statements
+from ...ir import Stmt, find, seq, statements
 from . import marks
 from .kernel import COMPUTE, Kernel, in_role, role_of, with_body
 

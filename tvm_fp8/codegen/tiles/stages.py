@@ -9,7 +9,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ..._ir import Buffer, Expr, Stmt, bits, ceil_div, find, itemsize, rewrite, seq, statements, when
+from ...ir import Buffer, Expr, Stmt, bits, ceil_div, find, itemsize, rewrite, seq, statements, when
 from . import marks, ops
 from .copies import TMA_DESTINATION_ALIGNMENT
 from .kernel import (

@@ -3,8 +3,8 @@
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..._ir import Buffer, Expr, Stmt, bits, cast, seq, unpacked_size
-from ...formats import E2M1
+from ...hardware.formats import E2M1
+from ...ir import Buffer, Expr, Stmt, bits, cast, seq, unpacked_size
 from ...tensor_intrin.ops import ENCODE_FP6_MAP
 
 _SWIZZLE_MODES = {16: 0, 32: 1, 64: 2, 128: 3}  # by the bytes in a row of the box

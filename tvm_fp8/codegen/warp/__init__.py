@@ -5,9 +5,9 @@ from typing import Any
 
 from tvm import tirx
 
-from ... import _ir
+from ... import ir
 from ...errors import Error
-from ...targets import Architecture, architecture
+from ...hardware.targets import Architecture, architecture
 from .amd import Amd, complete_barriers
 from .barriers import place_barriers
 from .fragments import distribute_fragments
@@ -31,13 +31,13 @@ def vendor(arch: Architecture) -> Vendor:
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.LowerWarpTiles")
 def lower_warp_tiles(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFunc:
     """Turns whole-tile loops and MMA calls into what each thread does. Runs after LowerOpaqueBlock."""
-    if not _ir.find(func.body, (tirx.For, tirx.Evaluate), is_collective):
+    if not ir.find(func.body, (tirx.For, tirx.Evaluate), is_collective):
         return func
     arch = architecture(func.attrs["target"])
     check_architecture(func, arch)
 
-    def lower(stmt: _ir.Stmt) -> _ir.Stmt:
-        if not _ir.find(stmt, (tirx.For, tirx.Evaluate), is_collective):
+    def lower(stmt: ir.Stmt) -> ir.Stmt:
+        if not ir.find(stmt, (tirx.For, tirx.Evaluate), is_collective):
             return stmt
         if is_launch(stmt):
             kernel = Kernel(launch_lanes(stmt), arch, vendor(arch))

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from tvm import tirx
 
-from ..._ir import Expr, Stmt, op_name, seq
-from ...formats import FORMATS
-from ...targets import Architecture, Feature, architecture
+from ...hardware.formats import FORMATS
+from ...hardware.targets import Architecture, Feature, architecture
+from ...ir import Expr, Stmt, op_name, seq
 from ...tensor_intrin.instruction import MatrixInstruction, Operand
 from .kernel import Place, Run, load_runs, map_children
 

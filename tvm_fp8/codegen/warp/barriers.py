@@ -2,8 +2,8 @@
 
 from tvm import tirx
 
-from ... import _ir
-from ..._ir import Stmt
+from ... import ir
+from ...ir import Stmt
 from ...tensor_intrin.ops import MMA_SYNC
 from ...tensor_intrin.synchronous import RING
 from .kernel import Kernel, annotated, barrier, is_shared, map_children, refusal
@@ -24,18 +24,18 @@ def place_barriers(kernel: Kernel) -> Stmt:
     def visit(stmt: Stmt, above: tuple[Stmt, ...]) -> Stmt:
         if not _writes(stmt):
             return stmt
-        if _ir.uses(controls(above), *kernel.thread_vars):
+        if ir.uses(controls(above), *kernel.thread_vars):
             raise refusal(
                 nearest_loop(stmt, above), "it needs a barrier, but not all threads of the block reach it"
             )
         if annotated(stmt, RING):  # it gets barriers of its own
             return stmt
         if not _reads(stmt):
-            return _ir.seq(before, stmt, *after)
+            return ir.seq(before, stmt, *after)
         if not isinstance(stmt, tirx.SeqStmt):
             return map_children(stmt, lambda child: visit(child, (*above, stmt)))
         parts = [visit(part, above) for part in stmt.seq]
-        return _ir.seq(*_merge_neighbours(_ir.statements(_ir.seq(*parts)), before, after))
+        return ir.seq(*_merge_neighbours(ir.statements(ir.seq(*parts)), before, after))
 
     return visit(kernel.body, ())
 
@@ -52,7 +52,7 @@ def _merge_neighbours(flat: list[Stmt], before: Stmt, after: list[Stmt]) -> list
 
 
 def _writes(stmt: Stmt) -> bool:
-    return bool(_ir.find(stmt, tirx.BufferStore, lambda store: is_shared(store.buffer)))
+    return bool(ir.find(stmt, tirx.BufferStore, lambda store: is_shared(store.buffer)))
 
 
 def _reads(stmt: Stmt) -> bool:

@@ -3,9 +3,9 @@
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ... import _ir
-from ..._ir import Expr, Stmt
-from ...formats import E2M1
+from ... import ir
+from ...hardware.formats import E2M1
+from ...ir import Expr, Stmt
 from ...legalize.values import to_bits
 from ...tensor_intrin.instruction import MatrixInstruction, Operand
 from .kernel import WORD, Place, Run
@@ -35,10 +35,10 @@ def load(operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
         codes = to_bits(tile.moved(run.row + row, run.column + column).load(WORD))
         return tirx.reinterpret("uint32", codes) << shift
 
-    return _ir.seq(*[run.registers[0].store(word(run)) for run in runs])
+    return ir.seq(*[run.registers[0].store(word(run)) for run in runs])
 
 
 def multiply(row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place]) -> Stmt:
     name = f"fp8_{row.name}"
     source = _HELPER.format(name=name, a=row.a.short_name, b=row.b.short_name)
-    return _ir.seq(T.cuda.func_call(name, d[0].address(), *[x.load() for x in a + b], source_code=source))
+    return ir.seq(T.cuda.func_call(name, d[0].address(), *[x.load() for x in a + b], source_code=source))

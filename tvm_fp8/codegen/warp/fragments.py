@@ -11,8 +11,8 @@ from typing import Any
 
 from tvm import tirx
 
-from ... import _ir
-from ..._ir import Buffer, Expr, Stmt
+from ... import ir
+from ...ir import Buffer, Expr, Stmt
 from ...tensor_intrin.instruction import MatrixInstruction, Operand
 from ...tensor_intrin.layout import COLUMN, FragmentLayout
 from ...tensor_intrin.ops import MMA_SYNC
@@ -95,8 +95,8 @@ class _Distributor:
             )
         # Sums are addressed one by one; operands only as words.
         packed = operand.layout != row.d.layout
-        count = operand.layout.values * _ir.unpacked_size(operand.register_dtype) // WORD if packed else None
-        tiles = *shape[:-2], _ir.ceil_div(shape[-2], m), _ir.ceil_div(shape[-1], n)
+        count = operand.layout.values * ir.unpacked_size(operand.register_dtype) // WORD if packed else None
+        tiles = *shape[:-2], ir.ceil_div(shape[-2], m), ir.ceil_div(shape[-1], n)
         dtype = "uint32" if packed or operand.dtype == "int32" else operand.dtype  # as `T.ptx` wants them
         registers = new_buffer((*tiles, count or operand.layout.values), dtype, buffer.name, "local")
         self.fragments[buffer] = Fragment(operand, registers, row.name)
@@ -106,7 +106,7 @@ class _Distributor:
             if isinstance(stmt, tirx.AllocBuffer) or annotated(stmt, LANES) or MMA_SYNC.matches(stmt):
                 continue
             conditions = [x.condition for x in above if isinstance(x, tirx.IfThenElse)]
-            for var in _ir.find([stmt, *conditions], _ir.Var):
+            for var in ir.find([stmt, *conditions], ir.Var):
                 if var in self.fragments:
                     raise refusal(
                         nearest_loop(stmt, above),
@@ -125,7 +125,7 @@ class _Distributor:
         new = map_children(
             stmt, lambda child: self.visit(child, stmt if isinstance(stmt, tirx.For) else where)
         )
-        if isinstance(new, tirx.For) and _ir.uses(self.indexing, new.loop_var):  # registers have no address
+        if isinstance(new, tirx.For) and ir.uses(self.indexing, new.loop_var):  # registers have no address
             return tirx.For(new.loop_var, new.min, new.extent, tirx.ForKind.UNROLLED, new.body)
         return new
 
@@ -154,7 +154,7 @@ class _Distributor:
         start = place.moved(*[0 if int(f.extent) == 1 else -f.loop_var for f in (rows, columns)])
         indices = tuple(self.kernel.analyzer.simplify(index) for index in start.indices)
         return (
-            None if _ir.uses(list(indices), rows.loop_var, columns.loop_var) else Place(place.buffer, indices)
+            None if ir.uses(list(indices), rows.loop_var, columns.loop_var) else Place(place.buffer, indices)
         )
 
     def load(self, row: MatrixInstruction, nest: Nest) -> Stmt:
@@ -197,7 +197,7 @@ class _Distributor:
             sink, nest.guard, columns.loop_var, together, length
         ):
             together = 1
-        extents = _ir.ceil_div(height, m), _ir.ceil_div(length, n), layout.values // together
+        extents = ir.ceil_div(height, m), ir.ceil_div(length, n), layout.values // together
         i, j, group = (kernel.variable(*pair, rows.loop_var) for pair in zip("ijv", extents, strict=True))
 
         def register(place: Place, value: Expr) -> Place:
@@ -211,20 +211,20 @@ class _Distributor:
 
         # TVM shortens a loop that the whole matrix does not fill.
         ends = [f.loop_var < f.extent for f, size in ((rows, m), (columns, n)) if int(f.extent) % size]
-        guard = _ir.all_of([nest.guard, *ends])
+        guard = ir.all_of([nest.guard, *ends])
 
         def at(step: int, root: Any) -> Any:
             """`root` for one of the sums that go together."""
             r, c = layout.coordinate(kernel.lane, group * together)
-            return _ir.substitute(root, {rows.loop_var: i * m + r, columns.loop_var: j * n + c + step})
+            return ir.substitute(root, {rows.loop_var: i * m + r, columns.loop_var: j * n + c + step})
 
         def value(step: int) -> Expr:
             def read(load: Any) -> Expr:
                 if load.source in self.fragments:
-                    return _as(_ir.dtype_of(load), register(Place.of(load), group * together + step).load())
+                    return _as(ir.dtype_of(load), register(Place.of(load), group * together + step).load())
                 return load if guard is None else _clamped(load)
 
-            return at(step, _ir.rewrite(nest.store.value, _ir.Load, read))
+            return at(step, ir.rewrite(nest.store.value, ir.Load, read))
 
         # Only the store is guarded. Under a branch each, the loads of a scale could be neither shared nor
         # overlapped.
@@ -234,17 +234,17 @@ class _Distributor:
             store = cell.store(_as(str(cell.buffer.dtype), results[0]))
         else:
             store = Place.of(at(0, sink.load())).store(Place(results, (0,)).load(together), together)
-        body = _ir.seq(
+        body = ir.seq(
             tirx.AllocBuffer(results),
             *[Place(results, (step,)).store(value(step)) for step in range(together)],
-            _ir.when(None if guard is None else at(0, guard), store),
+            ir.when(None if guard is None else at(0, guard), store),
         )
         return loop(i, extents[0], loop(j, extents[1], loop(group, extents[2], body)))
 
 
 def _as(dtype: str, value: Expr) -> Expr:
     """The same bits. Not a cast, since the simplifier takes what comes from uint32 to be positive."""
-    return value if _ir.dtype_of(value) == dtype else tirx.reinterpret(dtype, value)
+    return value if ir.dtype_of(value) == dtype else tirx.reinterpret(dtype, value)
 
 
 def _clamped(load: Any) -> Expr:
@@ -257,7 +257,7 @@ def _runs(operand: Operand) -> dict[tuple[int, int], list[int]]:
     """For each stretch of a row that lane 0 holds: where it starts, and its registers in the order of k."""
     assert operand.layout
     value_at = {operand.layout.coordinate(0, value): value for value in range(operand.layout.values)}
-    per_word = WORD // _ir.unpacked_size(operand.register_dtype)
+    per_word = WORD // ir.unpacked_size(operand.register_dtype)
     runs: dict[tuple[int, int], list[int]] = {}
     for (row, column), value in sorted(value_at.items()):
         if (row, column - 1) not in value_at:

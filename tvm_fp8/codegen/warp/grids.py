@@ -4,8 +4,8 @@ from typing import Any
 
 from tvm import tirx
 
-from ... import _ir
-from ..._ir import Stmt
+from ... import ir
+from ...ir import Stmt
 from .kernel import THREAD_TAGS, is_launch, launches, map_children
 
 
@@ -21,21 +21,21 @@ def settle_grids(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFunc:
             return map_children(stmt, visit)
         stmt = _with_host_extents(stmt)
         extents = [extent for tag, (_, extent) in launches(stmt).items() if tag not in THREAD_TAGS]
-        return _ir.when(_ir.all_of(extent > 0 for extent in extents if not _ir.static(extent)), stmt)
+        return ir.when(ir.all_of(extent > 0 for extent in extents if not ir.static(extent)), stmt)
 
     return func.with_body(visit(func.body)) if launches(func.body) else func
 
 
 def _with_host_extents(kernel: Stmt) -> Stmt:
     """TVM bug: CommonSubexprElim binds parts of an inner launch's extent where the host cannot see them."""
-    bound = {bind.var: bind.value for bind in _ir.find(kernel, tirx.Bind)}
+    bound = {bind.var: bind.value for bind in ir.find(kernel, tirx.Bind)}
 
     def expand(launch: Any) -> Stmt:
         if not is_launch(launch):
             return launch
         extent = launch.value
-        while any(var in bound for var in _ir.find(extent, _ir.Var)):
-            extent = _ir.rewrite(extent, _ir.Var, lambda var: bound.get(var, var))
+        while any(var in bound for var in ir.find(extent, ir.Var)):
+            extent = ir.rewrite(extent, ir.Var, lambda var: bound.get(var, var))
         return tirx.AttrStmt(launch.node, launch.attr_key, extent, launch.body)
 
-    return _ir.rewrite(kernel, tirx.AttrStmt, expand)
+    return ir.rewrite(kernel, tirx.AttrStmt, expand)

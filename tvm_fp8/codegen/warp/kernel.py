@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import tvm
 from tvm import tirx
 
-from ... import _ir
-from ..._ir import Buffer, Expr, Stmt
+from ... import ir
 from ...errors import Error
-from ...targets import Architecture
+from ...hardware.targets import Architecture
+from ...ir import Buffer, Expr, Stmt
 from ...tensor_intrin.instruction import MatrixInstruction, Operand
 from ...tensor_intrin.ops import MMA_SYNC
 from ...tensor_intrin.synchronous import LANES, synchronous_instruction
@@ -48,7 +48,7 @@ class Place(NamedTuple):
     def _vector(self, lanes: int) -> tuple[Expr, ...]:
         *lead, last = self.indices
         last = tirx.const(last, "int32") if isinstance(last, int) else last
-        return (*lead, tirx.Ramp(last, _ir.like(last, 1), lanes) if lanes > 1 else last)
+        return (*lead, tirx.Ramp(last, ir.like(last, 1), lanes) if lanes > 1 else last)
 
 
 class Run(NamedTuple):
@@ -101,20 +101,20 @@ class Nest:
     def of(loop: Any) -> "Nest":
         inner = loop.body
         if not isinstance(inner, tirx.For):  # TVM has removed a loop of one iteration
-            var = tirx.Var("unit", _ir.dtype_of(loop.loop_var))
-            inner = tirx.For(var, _ir.like(var, 0), _ir.like(var, 1), tirx.ForKind.SERIAL, inner)
+            var = tirx.Var("unit", ir.dtype_of(loop.loop_var))
+            inner = tirx.For(var, ir.like(var, 0), ir.like(var, 1), tirx.ForKind.SERIAL, inner)
         body, guards = inner.body, []
         while isinstance(body, tirx.IfThenElse) and body.else_case is None:
             guards.append(body.condition)
             body = body.then_case
-        plain = all(_ir.static(f.min) == 0 and _ir.static(f.extent) is not None for f in (loop, inner))
+        plain = all(ir.static(f.min) == 0 and ir.static(f.extent) is not None for f in (loop, inner))
         if not plain or not isinstance(body, tirx.BufferStore):
             raise refusal(loop, "a tile must be two loops of constant extent around one store")
-        return Nest(loop, inner, _ir.all_of(guards), body)
+        return Nest(loop, inner, ir.all_of(guards), body)
 
     @property
     def accesses(self) -> list[Place]:
-        return [Place.of(x) for x in (self.store, *_ir.find(self.store.value, _ir.Load))]
+        return [Place.of(x) for x in (self.store, *ir.find(self.store.value, ir.Load))]
 
 
 @dataclass(frozen=True)
@@ -157,16 +157,16 @@ class Kernel:
         """Knows the range of every loop and thread variable."""
         analyzer = tvm.sym.Analyzer()
         ranges = {var: (0, extent) for var, extent in self.launches.values()}
-        ranges |= {loop.loop_var: (loop.min, loop.extent) for loop in _ir.find(self.body, tirx.For)}
+        ranges |= {loop.loop_var: (loop.min, loop.extent) for loop in ir.find(self.body, tirx.For)}
         for var, (start, extent) in ranges.items():
-            if _ir.static(extent) != 0:
-                analyzer.bind(var, tvm.ir.Range.from_min_extent(_ir.like(var, start), _ir.like(var, extent)))
+            if ir.static(extent) != 0:
+                analyzer.bind(var, tvm.ir.Range.from_min_extent(ir.like(var, start), ir.like(var, extent)))
         return analyzer
 
     def variable(self, name: str, extent: int, model: Expr) -> Any:
         """A new loop variable of `model`'s type, known to the analyzer."""
-        var = tirx.Var(name, _ir.dtype_of(model))
-        self.analyzer.bind(var, tvm.ir.Range(_ir.like(var, 0), _ir.like(var, extent)))
+        var = tirx.Var(name, ir.dtype_of(model))
+        self.analyzer.bind(var, tvm.ir.Range(ir.like(var, 0), ir.like(var, extent)))
         return var
 
     def divisible(self, value: Expr, divisor: int) -> bool:
@@ -181,19 +181,19 @@ class Kernel:
         offset = place.buffer.elem_offset
         for axis, index in enumerate(place.indices):
             offset = offset + index * prod(place.buffer.shape[axis + 1 :])
-        start = self.analyzer.simplify(_ir.substitute(offset, {column: piece * lanes + step}) - step)
-        if _ir.uses(start, step) or _ir.uses(list(place.indices[:-1]), column):
+        start = self.analyzer.simplify(ir.substitute(offset, {column: piece * lanes + step}) - step)
+        if ir.uses(start, step) or ir.uses(list(place.indices[:-1]), column):
             return False
         if guard is not None:
-            guard = self.analyzer.simplify(_ir.substitute(guard, {column: piece * lanes + step}), 3)
-            if _ir.uses(guard, step):
+            guard = self.analyzer.simplify(ir.substitute(guard, {column: piece * lanes + step}), 3)
+            if ir.uses(guard, step):
                 return False
         return self.divisible(start, lanes) and place.buffer.data_alignment >= lanes * width(place.buffer)
 
 
 def launches(stmt: Stmt) -> dict[str, tuple[Any, Expr]]:
     """The variable and the extent of each thread tag."""
-    return {str(x.node.thread_tag): (x.node.var, x.value) for x in _ir.find(stmt, tirx.AttrStmt, is_launch)}
+    return {str(x.node.thread_tag): (x.node.var, x.value) for x in ir.find(stmt, tirx.AttrStmt, is_launch)}
 
 
 def is_launch(stmt: Stmt) -> bool:
@@ -222,7 +222,7 @@ def is_shared(buffer: Buffer) -> bool:
 
 def width(buffer: Buffer) -> int:
     """The bytes of an element."""
-    return _ir.unpacked_size(buffer.dtype)
+    return ir.unpacked_size(buffer.dtype)
 
 
 def new_buffer(shape: Any, dtype: str, name: str, scope: str) -> Buffer:
@@ -230,7 +230,7 @@ def new_buffer(shape: Any, dtype: str, name: str, scope: str) -> Buffer:
 
 
 def loop(var: Any, extent: Expr, *body: Any, kind: int = tirx.ForKind.UNROLLED) -> Stmt:
-    return tirx.For(var, _ir.like(var, 0), _ir.like(var, extent), kind, _ir.seq(*body))
+    return tirx.For(var, ir.like(var, 0), ir.like(var, extent), kind, ir.seq(*body))
 
 
 def load_runs(operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
@@ -246,7 +246,7 @@ def load_runs(operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stm
             Place(words, (0,)).store(tirx.reinterpret(f"uint32x{count}", elements), count),
             *[register.store(words[at]) for at, register in enumerate(run.registers)],
         ]
-    return _ir.seq(*parts)
+    return ir.seq(*parts)
 
 
 def barrier() -> Stmt:
@@ -271,7 +271,7 @@ def map_children(stmt: Stmt, rule: Callable[[Stmt], Stmt]) -> Stmt:
     """`stmt` with `rule` applied one level down: the step of a rewrite that goes from the top."""
     new = [rule(child) for child in children(stmt)]
     if isinstance(stmt, tirx.SeqStmt):
-        return _ir.seq(*new)
+        return ir.seq(*new)
     if isinstance(stmt, tirx.IfThenElse):
         return tirx.IfThenElse(stmt.condition, new[0], new[1] if len(new) > 1 else None)
     if isinstance(stmt, tirx.For):

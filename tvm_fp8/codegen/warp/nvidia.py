@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ... import _ir
-from ..._ir import Expr, Stmt
-from ...formats import FORMATS, SUB_BYTE
-from ...targets import Architecture
+from ... import ir
+from ...hardware.formats import FORMATS, SUB_BYTE
+from ...hardware.targets import Architecture
+from ...ir import Expr, Stmt
 from ...tensor_intrin.instruction import MatrixInstruction, Operand, short_name
 from ...tensor_intrin.warp import F8F6F4, SATURATING
 from . import containers
@@ -64,7 +64,7 @@ class Nvidia:
     def load(self, operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
         if operand.dtype in SUB_BYTE:
             return containers.load(operand, tile, runs, lane)
-        if _ir.itemsize(operand.dtype) > 1:  # its order of k suits the FP8 beside it, and not ldmatrix
+        if ir.itemsize(operand.dtype) > 1:  # its order of k suits the FP8 beside it, and not ldmatrix
             return load_runs(operand, tile, runs, lane)
         if not operand.widened_to:
             return _load_matrices(tile, runs, lane)
@@ -75,7 +75,7 @@ class Nvidia:
             for at, run in enumerate(runs)
             for half, register in enumerate(run.registers)
         ]
-        return _ir.seq(tirx.AllocBuffer(words), _load_matrices(tile, narrow, lane), *wide)
+        return ir.seq(tirx.AllocBuffer(words), _load_matrices(tile, narrow, lane), *wide)
 
     def multiply(self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place]) -> Stmt:
         if row.modifier == F8F6F4:
@@ -101,7 +101,7 @@ def _load_matrices(tile: Place, runs: list[Run], lane: Expr) -> Stmt:
         source = tile.moved(row + lane % CORE_ROWS, column).address()
         sinks = [run.registers[0].load() for run in now]
         loads.append(_ptx(f"ldmatrix.sync.aligned.m8n8.x{count}.shared.b16", *sinks, source))
-    return _ir.seq(*loads)
+    return ir.seq(*loads)
 
 
 def _pick(values: list[int], index: Expr) -> Expr:
@@ -121,7 +121,7 @@ def _drained_wgmma(variant: str, row: MatrixInstruction, d: list[Place], a: Plac
     # Add to the sums, and negate neither operand. Only 16-bit operands have the two flags that transpose.
     flags = [T.bool(True), 1, 1] + [0, 0] * (row.a.dtype not in FORMATS)
     operands = *[place.load() for place in d], _descriptor(a), _descriptor(b), *flags
-    return _ir.seq(
+    return ir.seq(
         *pins,
         _ptx("wgmma.fence.sync.aligned"),
         _ptx(f"wgmma.mma_async.sync.aligned.{variant}", *operands),

@@ -5,9 +5,9 @@ from typing import Any
 
 from tvm import tirx
 
-from ... import _ir
-from ..._ir import Buffer, Expr, Stmt
-from ...formats import SUB_BYTE
+from ... import ir
+from ...hardware.formats import SUB_BYTE
+from ...ir import Buffer, Expr, Stmt
 from ...tensor_intrin.ops import MMA_SYNC
 from ...tensor_intrin.synchronous import BLOCK_COPY, RING
 from . import nvidia
@@ -35,7 +35,7 @@ class Copy:
     """A thread's share of a copy. It may compute between `start` and `finish`."""
 
     start: Stmt
-    finish: Stmt = field(default_factory=_ir.seq)
+    finish: Stmt = field(default_factory=ir.seq)
     registers: tuple[Buffer, ...] = ()
 
 
@@ -65,25 +65,25 @@ def _ring(kernel: Kernel, main: Any) -> Stmt:
             ring = rings.get(load.source)
             return load if ring is None else ring[(iteration % stages, *load.indices)]
 
-        return _ir.rewrite(root, _ir.Load, move)
+        return ir.rewrite(root, ir.Load, move)
 
     def fill(iteration: Expr) -> tuple[Stmt, Stmt]:
         copies = [_copy(kernel, nest, rings[nest.store.buffer], {k: iteration}, stages) for nest in nests]
         wanted = iteration < main.extent
-        start = _ir.seq(
+        start = ir.seq(
             *[tirx.AllocBuffer(buffer) for copy in copies for buffer in copy.registers],
-            _ir.when(wanted, *[copy.start for copy in copies]),
+            ir.when(wanted, *[copy.start for copy in copies]),
             *[nvidia.commit_copies()] * kernel.vendor.copies_asynchronously,
         )
-        return start, _ir.when(wanted, *[copy.finish for copy in copies])
+        return start, ir.when(wanted, *[copy.finish for copy in copies])
 
     first = kernel.variable("stage", stages - 1, k)
     start, finish = fill(k + (stages - 1))
     ready = [nvidia.wait_for_copies(stages - 2)] * kernel.vendor.copies_asynchronously
     if any(MMA_SYNC.matches(x) and shared_operands(x) for x, _, _ in collectives(compute)):
         ready.append(nvidia.proxy_fence())
-    body = _ir.seq(*ready, barrier(), start, in_stage(compute, k), finish)
-    return _ir.seq(
+    body = ir.seq(*ready, barrier(), start, in_stage(compute, k), finish)
+    return ir.seq(
         *map(tirx.AllocBuffer, rings.values()),
         barrier(),
         loop(first, stages - 1, *fill(first), kind=tirx.ForKind.SERIAL),
@@ -93,7 +93,7 @@ def _ring(kernel: Kernel, main: Any) -> Stmt:
 
 def _split(main: Any) -> tuple[list[Nest], Stmt]:
     """The loop's copies, and the rest of its body."""
-    parts = _ir.statements(main.body)
+    parts = ir.statements(main.body)
     nests = [Nest.of(part) for part in parts if annotated(part, BLOCK_COPY)]
     filled = [nest.store.buffer for nest in nests]
     declarations = [
@@ -101,13 +101,13 @@ def _split(main: Any) -> tuple[list[Nest], Stmt]:
         for part in parts
         if isinstance(part, tirx.AllocBuffer | tirx.DeclBuffer) and any(map(part.buffer.same_as, filled))
     ]
-    compute = _ir.seq(
+    compute = ir.seq(
         *[x for x in parts if not annotated(x, BLOCK_COPY) and not any(map(x.same_as, declarations))]
     )
-    stores = _ir.find(compute, tirx.BufferStore)
+    stores = ir.find(compute, tirx.BufferStore)
     rules = (
         (int(main.annotations[RING]) >= 2, "a ring has at least two stages"),
-        (_ir.static(main.min) == 0, "it must start at zero"),
+        (ir.static(main.min) == 0, "it must start at zero"),
         (nests and all(map(is_shared, filled)), f"it needs {BLOCK_COPY} nests that fill shared memory"),
         (all(any(b.same_as(x.buffer) for x in declarations) for b in filled), "compute the copies at it"),
         (all(x.buffer.scope() == "local" for x in stores), "only its copies may write outside registers"),
@@ -127,18 +127,18 @@ def _copy(kernel: Kernel, nest: Nest, ring: Buffer, iteration: dict[Any, Expr], 
     (k,) = iteration
     sink = Place(ring, (k % stages, *nest.store.indices))
     column, columns = nest.inner.loop_var, int(nest.inner.extent)
-    value, conditions = _ir.zero_filled(nest.store.value)
-    valid, source = _ir.all_of(conditions), Place.of(value) if isinstance(value, _ir.Load) else None
+    value, conditions = ir.zero_filled(nest.store.value)
+    valid, source = ir.all_of(conditions), Place.of(value) if isinstance(value, ir.Load) else None
     if source is not None and nest.guard is None:
         for size in PIECES:
             ends = (source, valid), (Place.of(nest.store), None)
             if all(kernel.vectorizable(*end, column, size // width(ring), columns) for end in ends):
                 return _copy_pieces(kernel, nest, sink, source, valid, size, iteration)
     # Neighbouring threads take neighbouring elements of the source, which may be stored transposed.
-    transposed = source is not None and not _ir.uses(source.indices[-1], column)
+    transposed = source is not None and not ir.uses(source.indices[-1], column)
     loops = (nest.inner, nest.outer) if transposed else (nest.outer, nest.inner)
     deal = _Deal(kernel, *loops, 1, iteration)
-    return Copy(deal.each(_ir.when(nest.guard, sink.store(nest.store.value)), tirx.ForKind.SERIAL))
+    return Copy(deal.each(ir.when(nest.guard, sink.store(nest.store.value)), tirx.ForKind.SERIAL))
 
 
 def _copy_pieces(
@@ -161,9 +161,9 @@ def _copy_pieces(
     held = new_buffer((deal.turns, words), "uint32", f"{sink.buffer.name}_held", "local")
     slot, packed = Place(held, (deal.turn, 0)), f"uint32x{words}" if words > 1 else "uint32"
     zero = tirx.const(0, "uint32")
-    fetch = _ir.seq(
+    fetch = ir.seq(
         slot.store(tirx.Broadcast(zero, words) if words > 1 else zero, words),
-        _ir.when(valid, slot.store(tirx.reinterpret(packed, source.load(lanes)), words)),
+        ir.when(valid, slot.store(tirx.reinterpret(packed, source.load(lanes)), words)),
     )
     put = sink.store(tirx.reinterpret(f"{sink.buffer.dtype}x{lanes}", slot.load(words)), lanes)
     return Copy(deal.each(fetch), deal.each(put), (held,))
@@ -175,7 +175,7 @@ class _Deal:
     def __init__(self, kernel: Kernel, slow: Any, fast: Any, lanes: int, iteration: dict[Any, Expr]) -> None:
         across = int(fast.extent) // lanes
         pieces = int(slow.extent) * across
-        self.kernel, self.turns = kernel, _ir.ceil_div(pieces, kernel.threads)
+        self.kernel, self.turns = kernel, ir.ceil_div(pieces, kernel.threads)
         self.turn = kernel.variable("turn", self.turns, fast.loop_var)
         piece = self.turn * kernel.threads + kernel.thread
         self.guard = piece < pieces if pieces % kernel.threads else None
@@ -183,5 +183,5 @@ class _Deal:
 
     def each(self, stmt: Stmt, kind: int = tirx.ForKind.UNROLLED) -> Stmt:
         turn = self.kernel.variable("turn", self.turns, self.turn)
-        body = _ir.when(self.guard, _ir.substitute(stmt, self.values))
-        return loop(turn, self.turns, _ir.substitute(body, {self.turn: turn}), kind=kind)
+        body = ir.when(self.guard, ir.substitute(stmt, self.values))
+        return loop(turn, self.turns, ir.substitute(body, {self.turn: turn}), kind=kind)

@@ -11,8 +11,8 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ... import _ir
-from ..._ir import Buffer, Expr, Stmt
+from ... import ir
+from ...ir import Buffer, Expr, Stmt
 from ...tensor_intrin.ops import MMA_SYNC
 from .kernel import Kernel, Place, is_shared, map_children, new_buffer, refusal, width
 from .verify import CORE_ROWS, collectives, leaves, nearest_loop, shared_operands
@@ -33,7 +33,7 @@ def _padded_shape(buffer: Buffer) -> tuple[int, ...]:
     """A copy that its threads do not divide evenly leaves TVM's buffer with a ragged edge."""
     *outer, rows, columns = map(int, buffer.shape)
     unit = (PIECE if columns * width(buffer) <= PIECE else 2 * PIECE) // width(buffer)
-    return *outer, _ir.ceil_div(rows, CORE_ROWS) * CORE_ROWS, _ir.ceil_div(columns, unit) * unit
+    return *outer, ir.ceil_div(rows, CORE_ROWS) * CORE_ROWS, ir.ceil_div(columns, unit) * unit
 
 
 def mark_operands(kernel: Kernel) -> Stmt:
@@ -48,7 +48,7 @@ def mark_operands(kernel: Kernel) -> Stmt:
             return alloc
         return tirx.AllocBuffer(alloc.buffer, annotations={_BY_DESCRIPTOR: readers[alloc.buffer]})
 
-    return _ir.rewrite(kernel.body, tirx.AllocBuffer, mark)
+    return ir.rewrite(kernel.body, tirx.AllocBuffer, mark)
 
 
 class _Layout:
@@ -67,14 +67,14 @@ class _Layout:
         if not self.period:
             return tirx.AllocBuffer(self.physical)
         start = T.cuda.cvta_generic_to_shared(Place(self.physical, (0,)).address()).astype("int32")
-        return _ir.seq(tirx.AllocBuffer(self.physical), tirx.Bind(self.skip, -start % self.period // PIECE))
+        return ir.seq(tirx.AllocBuffer(self.physical), tirx.Bind(self.skip, -start % self.period // PIECE))
 
     def index(self, kernel: Kernel, indices: list[Expr]) -> Expr:
         *lead, row, column = indices
         if isinstance(column, tirx.Ramp):
             lanes, name = int(column.lanes), self.logical.name
             aligned = self.piece % (lanes * width(self.logical)) == 0 and kernel.divisible(column.base, lanes)
-            if not aligned or _ir.static(column.stride) != 1:
+            if not aligned or ir.static(column.stride) != 1:
                 raise refusal(
                     None, f"{name} is swizzled, so a vector must lie within {self.piece} aligned bytes"
                 )
@@ -91,7 +91,7 @@ class _Layout:
 
 
 def swizzle_operands(kernel: Kernel) -> Stmt:
-    marked = _ir.find(kernel.body, tirx.AllocBuffer, lambda x: _BY_DESCRIPTOR in x.annotations)
+    marked = ir.find(kernel.body, tirx.AllocBuffer, lambda x: _BY_DESCRIPTOR in x.annotations)
     layouts = {x.buffer: _Layout(x.buffer, bool(x.annotations[_BY_DESCRIPTOR])) for x in marked}
 
     def move(access: Any) -> Any:
@@ -108,14 +108,14 @@ def swizzle_operands(kernel: Kernel) -> Stmt:
             return layouts[stmt.buffer].allocate()
         return map_children(stmt, allocate)
 
-    body = allocate(_ir.rewrite(_ir.rewrite(kernel.body, _ir.Load, move), tirx.BufferStore, move))
-    if _ir.uses(body, *layouts):
-        stmt, above = next(pair for pair in leaves(body) if _ir.uses(pair[0], *layouts))
+    body = allocate(ir.rewrite(ir.rewrite(kernel.body, ir.Load, move), tirx.BufferStore, move))
+    if ir.uses(body, *layouts):
+        stmt, above = next(pair for pair in leaves(body) if ir.uses(pair[0], *layouts))
         raise refusal(
             nearest_loop(stmt, above), "operands are swizzled, so only loads and stores may use them"
         )
     _check_size(kernel, body)
-    return _ir.rewrite(body, _ir.Call, _visible_address)
+    return ir.rewrite(body, ir.Call, _visible_address)
 
 
 def _visible_address(call: Any) -> Expr:
@@ -123,15 +123,15 @@ def _visible_address(call: Any) -> Expr:
 
     It does see an access pointer. With no flag set, ThreadSync still leaves the barriers to us.
     """
-    if not (_ir.op_name(call).endswith("address_of") and call.args[0].source.scope() == "shared.dyn"):
+    if not (ir.op_name(call).endswith("address_of") and call.args[0].source.scope() == "shared.dyn"):
         return call
     buffer, indices = Place.of(call.args[0])
     return buffer.access_ptr(0, offset=indices[0], extent=1) if len(indices) == 1 else call
 
 
 def _check_size(kernel: Kernel, body: Stmt) -> None:
-    buffers = [x.buffer for x in _ir.find(body, tirx.AllocBuffer) if is_shared(x.buffer)]
-    sizes = [(b.scope(), (_ir.static(prod(b.shape)) or 0) * width(b)) for b in buffers]
+    buffers = [x.buffer for x in ir.find(body, tirx.AllocBuffer) if is_shared(x.buffer)]
+    sizes = [(b.scope(), (ir.static(prod(b.shape)) or 0) * width(b)) for b in buffers]
     total, fixed = sum(size for _, size in sizes), sum(size for scope, size in sizes if scope == "shared")
     if total > kernel.arch.shared_memory:
         raise refusal(

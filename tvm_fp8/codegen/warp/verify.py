@@ -6,9 +6,9 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ... import _ir
-from ..._ir import Buffer, Stmt
-from ...targets import ARCHITECTURES, Architecture
+from ... import ir
+from ...hardware.targets import ARCHITECTURES, Architecture
+from ...ir import Buffer, Stmt
 from ...tensor_intrin.instruction import MatrixInstruction
 from ...tensor_intrin.ops import MMA_SYNC
 from ...tensor_intrin.synchronous import BLOCK_COPY, LANES
@@ -76,17 +76,17 @@ def launch_lanes(body: Stmt) -> Stmt:
     found = launches(body)
     _, first, where = next(collectives(body))
     if "threadIdx.x" not in found:
-        lane, count = tirx.Var("lane", _ir.dtype_of(body.node.var)), lanes_of(first)
-        span = tvm.ir.Range(_ir.like(lane, 0), _ir.like(lane, count))
+        lane, count = tirx.Var("lane", ir.dtype_of(body.node.var)), lanes_of(first)
+        span = tvm.ir.Range(ir.like(lane, 0), ir.like(lane, count))
         axis = tirx.IterVar(span, lane, tirx.IterVar.ThreadIndex, "threadIdx.x")
-        body = tirx.AttrStmt(axis, "thread_extent", _ir.like(lane, count), body)
-    if any(_ir.static(found[tag][1]) is None for tag in THREAD_TAGS if tag in found):
+        body = tirx.AttrStmt(axis, "thread_extent", ir.like(lane, count), body)
+    if any(ir.static(found[tag][1]) is None for tag in THREAD_TAGS if tag in found):
         raise refusal(where, "the number of threads must be a constant")
     return body
 
 
 def verify(kernel: Kernel) -> Stmt:
-    allocated = [x.buffer for x in _ir.find(kernel.body, tirx.AllocBuffer)]
+    allocated = [x.buffer for x in ir.find(kernel.body, tirx.AllocBuffer)]
     for stmt, above in leaves(kernel.body):
         where = nearest_loop(stmt, above)
         shared = isinstance(stmt, tirx.AllocBuffer) and is_shared(stmt.buffer)
@@ -111,14 +111,14 @@ def shared_operands(stmt: Stmt) -> list[Place]:
     nest = Nest.of(stmt)
     if not loads_operand(instruction_of(stmt), nest):
         return []
-    corner = _ir.substitute(nest.store.value, {nest.outer.loop_var: 0, nest.inner.loop_var: 0})
+    corner = ir.substitute(nest.store.value, {nest.outer.loop_var: 0, nest.inner.loop_var: 0})
     return [Place.of(corner)]
 
 
 def loads_operand(row: MatrixInstruction, nest: Nest) -> bool:
     value = nest.store.value
     return (
-        isinstance(value, _ir.Load)
+        isinstance(value, ir.Load)
         and is_shared(value.source)
         and str(value.source.dtype) in (row.a.dtype, row.b.dtype)
         and nest.store.buffer.scope() == "local"
@@ -135,7 +135,7 @@ def _check_threads(kernel: Kernel, stmt: Stmt, above: tuple[Stmt, ...], where: A
         )
     if kernel.threads > (most := kernel.vendor.most_threads):
         raise refusal(where, f"a block has {kernel.threads} threads, and the most is {most}")
-    if _ir.uses([stmt, *controls(above)], kernel.lane):
+    if ir.uses([stmt, *controls(above)], kernel.lane):
         raise refusal(where, f"all lanes run {row.name} together, so it must not depend on threadIdx.x")
 
 
@@ -151,7 +151,7 @@ def _check_shared(
     buffer = place.buffer
     if not is_shared(buffer) or not any(buffer.same_as(other) for other in allocated):
         raise refusal(where, f"{row.name} reads {buffer.name}, which is not this kernel's shared memory")
-    if len(buffer.shape) < 2 or any(_ir.static(extent) is None for extent in buffer.shape):
+    if len(buffer.shape) < 2 or any(ir.static(extent) is None for extent in buffer.shape):
         raise refusal(
             where, f"{buffer.name} must have constant rows and columns: compute it at an inner loop"
         )
@@ -168,7 +168,7 @@ def _check_shared(
 
 def _check_not_repeated(kernel: Kernel, store: Any, above: tuple[Stmt, ...], where: Any) -> None:
     """Every lane runs a loop that is bound to no thread. That is harmless unless the loop accumulates."""
-    updates = _ir.find(store.value, _ir.Load, lambda load: load.source.same_as(store.buffer))
-    own = store.buffer.scope() == "local" or _ir.uses([*store.indices, *controls(above)], kernel.lane)
+    updates = ir.find(store.value, ir.Load, lambda load: load.source.same_as(store.buffer))
+    own = store.buffer.scope() == "local" or ir.uses([*store.indices, *controls(above)], kernel.lane)
     if updates and not own:
         raise refusal(where, f"every lane would update {store.buffer.name}: bind a loop to threadIdx.x")

@@ -3,9 +3,9 @@
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..._ir import Expr
-from ...formats import E4M3
-from ...targets import Architecture, Feature
+from ...hardware.formats import E4M3
+from ...hardware.targets import Architecture, Feature
+from ...ir import Expr
 from ...tensor_intrin.instruction import Operand
 
 _TO_HIGH_BYTES = (0x1404, 0x3424)  # __byte_perm's selectors: each byte of a half to the top of 16 bits

@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ...._ir import Stmt, find, statements
+from ....ir import Stmt, find, statements
 from ....tensor_intrin.ops import MMA_ASYNC, MMA_SYNC
 from ..kernel import calls
 from . import operands, registers

@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ...._ir import Buffer, Load, find, static, unpacked_size, uses
+from ....ir import Buffer, Load, find, static, unpacked_size, uses
 from ....tensor_intrin import tcgen05
 from ....tensor_intrin.asynchronous import SHARED
 from ..copies import source_box

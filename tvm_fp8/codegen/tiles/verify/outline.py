@@ -5,9 +5,9 @@ from typing import Any, NoReturn
 
 from tvm import tirx
 
-from ...._ir import Buffer, Stmt, find, statements, static
 from ....errors import Error
-from ....targets import ARCHITECTURES, architecture
+from ....hardware.targets import ARCHITECTURES, architecture
+from ....ir import Buffer, Stmt, find, statements, static
 from ....tensor_intrin import tcgen05
 from ....tensor_intrin.ops import MMA_ASYNC
 from ....tensor_intrin.table import INSTRUCTIONS

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tvm_ffi
 from tvm import tirx
 
-from ...._ir import Buffer, Expr, Load, dtype_of, find, is_zero, itemsize, overshoot, static, substitute, uses
+from ....ir import Buffer, Expr, Load, dtype_of, find, is_zero, itemsize, overshoot, static, substitute, uses
 from ....tensor_intrin import tcgen05
 from ..kernel import COLUMN_GROUP, Nest, accesses
 from ..marks import CLUSTER, STAGES, TILE, WARPGROUP

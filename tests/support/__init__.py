@@ -1,0 +1,1 @@
+"""What the tests share: oracles, cases, and stand-ins for hardware."""

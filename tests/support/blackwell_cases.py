@@ -1,0 +1,57 @@
+"""The tcgen05 kernels that are assembled, simulated and, given the card, run."""
+
+from dataclasses import replace
+
+from tvm import s_tir
+
+import tvm_fp8
+from tests.support.gemm_oracle import E4M3, E5M2
+from tests.support.tile_cases import BLOCKS, FAST, ROWS, spec
+from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
+from tvm_fp8.match.matmul import recognize
+from tvm_fp8.schedule import blackwell
+from tvm_fp8.schedule.blackwell import Tcgen05Config as Config
+
+BLACKWELL = tvm_fp8.target("sm_100a")
+E2M3, E3M2, E2M1 = "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"
+FORMATS = (E4M3, E5M2, E2M3, E3M2, E2M1)
+BF16, MX, WHOLE = {"out_dtype": "bfloat16"}, {"scale_a": "1x32", "scale_b": "1x32"}, {"k": 512}
+SMALL = Config(n=64, stages=2)
+PAIR = replace(SMALL, cluster=2, pair=True)
+
+
+def of(a, b, **fields):
+    return spec(**WHOLE, a_dtype=a, b_dtype=b, **fields)
+
+
+CASES = {
+    "dense": (spec(), SMALL),
+    "widest": (spec(n=520, **ROWS, **BF16, bias="bfloat16"), Config(n=256, stages=3)),
+    "odd_width": (spec(n=201, scale_a="tensor", scale_b="tensor", a_dtype=E5M2), replace(SMALL, n=48)),
+    "weight_stationary": (spec(b_dtype=E5M2), replace(SMALL, weight_stationary=True)),
+    "pair": (spec(**ROWS, **BF16), replace(PAIR, stages=3)),
+    "pair_blocks": (spec(**BLOCKS), PAIR),
+    "pair_swapped": (spec(n=520), replace(PAIR, n=32, swap=True)),
+    "multicast": (spec(), replace(SMALL, cluster=2, across=True)),
+    "blocks": (spec(**BLOCKS, **BF16), replace(SMALL, n=96, stages=3)),
+    "swapped": (spec(**ROWS, bias="float32"), replace(SMALL, n=48, swap=True)),
+    "split_k": (spec(k=1168, **ROWS), replace(SMALL, split_k=2)),
+    "contiguous": (spec(grouping="contiguous", groups=3, **BLOCKS, **BF16), SMALL),
+    "masked": (spec(grouping="masked", groups=3, **ROWS), PAIR),
+    "shallow": (spec(n=24, k=48, m=20, **FAST), SMALL),
+    "fp4": (of(E2M1, E2M1), SMALL),
+    "fp6": (of(E2M3, E3M2), SMALL),
+    "fp8_by_fp4": (of(E4M3, E2M1), PAIR),
+    "fp6_by_fp4": (of(E3M2, E2M1, **BLOCKS), SMALL),
+    "mxfp8": (spec(**MX, b_dtype=E5M2), replace(SMALL, n=160)),
+    "mxfp6": (of(E3M2, E2M3, **MX), replace(SMALL, n=48, swap=True)),
+    "mxfp4": (of(E2M1, E2M1, **MX, **BF16, n=520), Config(n=256, stages=2, cluster=2)),
+    "mxfp8_by_mxfp4": (of(E4M3, E2M1, **MX, grouping="contiguous", groups=3), SMALL),
+}
+
+
+def scheduled(func, config, tensorize=True):
+    func = gemm_func(func) if isinstance(func, GemmSpec) else func
+    sch = s_tir.Schedule(func)
+    blackwell.apply(sch, recognize(func), config, BLACKWELL, tensorize)
+    return sch

@@ -1,0 +1,225 @@
+"""Runs lowered tile kernels in tirx-harness, a simulator of NVIDIA GPUs with race and barrier checks.
+
+What runs is the output of our passes, with the few changes below for what the simulator cannot read.
+"""
+
+import numpy as np
+import tvm
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tests.support.simt import bytes_of
+from tvm_fp8 import tir
+from tvm_fp8.codegen.asynchronous import tile_passes
+from tvm_fp8.ir import Call, Load, Var, bits, find, op_name, rewrite, seq, statements, substitute, uses
+from tvm_fp8.tensor_intrin.ops import ENCODE_FP6_MAP
+
+CHECKS = ("racecheck", "synccheck")
+
+
+def with_multiprocessors(target, count):
+    """A small GPU, so that each block has several tiles."""
+    return tvm.target.Target({**target.export(), "keys": ["cuda", "gpu", f"fp8-sms-{count}"]})
+
+
+def lowered(mod, target):
+    mod = tirx.transform.BindTarget(target.with_host("llvm"))(tir.scheduled(mod, target))
+    return tvm.transform.Sequential(tile_passes())(mod)["main"]
+
+
+class Simulation:
+    """One call of a lowered function, whose last argument is its output."""
+
+    def __init__(self, func, arrays):
+        sizes = {
+            extent: size
+            for param, array in zip(func.params, arrays, strict=True)
+            for extent, size in zip(param.shape, array.shape, strict=True)
+            if isinstance(extent, Var)
+        }
+        self.sizes, self.out, self.like = sizes, func.params[-1], arrays[-1]
+        self.memory = {param: bytes_of(x).copy() for param, x in zip(func.params, arrays, strict=True)}
+        self.kernels, host = [], []
+        for step in statements(func.body):
+            if isinstance(step, tirx.AllocBuffer):
+                self.memory[step.buffer] = np.full(
+                    self.count(step.buffer) * bits(step.buffer.dtype) // 8, 255, "u1"
+                )
+            elif isinstance(step, tirx.Bind | tirx.Evaluate):
+                host.append(step)
+            else:
+                self.kernels.append(seq(*host, step.then_case if isinstance(step, tirx.IfThenElse) else step))
+                host = []
+
+    def run(self, checks=()):
+        """(the output, []), or with checks (None, what they found)."""
+        import tirx_harness
+        from tirx_harness import numsim
+
+        findings = []
+        for kernel in self.kernels:
+            func, buffers, maps = self.standalone(kernel)
+
+            def inputs(buffers=buffers, maps=maps):
+                arrays = {y.name: _aligned(self.memory[x]).view(str(y.dtype)) for x, y in buffers.items()}
+                return arrays | {var.name: self.fp6_map(call, arrays) for var, call in maps.items()}
+
+            for check in checks:
+                report = getattr(tirx_harness, check)(func, inputs())
+                findings += [f"{x.status} {x.kind}: {x.message}" for x in report.findings]
+                assert report.findings or report.verdict == "clean"
+            if checks and kernel is self.kernels[-1]:
+                return None, findings
+            result = numsim.Engine(max_workers=2).run(numsim.transpile(func), inputs())
+            for x, y in buffers.items():
+                self.memory[x] = np.asarray(result.outputs[y.name]).ravel().view("uint8")
+        return self.memory[self.out].view(self.like.dtype).reshape(self.like.shape), findings
+
+    def constant(self, extent):
+        return tvm.sym.Analyzer().simplify(substitute(extent, self.sizes))
+
+    def count(self, buffer):
+        return int(np.prod([int(self.constant(extent)) for extent in buffer.shape]))
+
+    def standalone(self, kernel):
+        """One kernel as a function, with constant extents and flat arguments of the simulator's types."""
+        used = set(find(kernel, Var))
+        flat, stored = {}, {store.buffer for store in find(kernel, tirx.BufferStore)}
+        for x in (x for x in self.memory if x in used):
+            dtype = str(x.dtype) if str(x.dtype) in _KNOWN or x in stored else "uint8"
+            count = self.count(x) * bits(x.dtype) // bits(dtype)
+            flat[x] = tirx.decl_buffer((count,), dtype, x.name, layout=None)
+        for view in find(kernel, tirx.DeclBuffer, lambda s: s.buffer.scope() == "global"):
+            (x,) = find(view.data, Var, lambda x: x in flat)
+            flat[x] = tirx.decl_buffer((self.count(view.buffer),), view.buffer.dtype, x.name, layout=None)
+            kernel = rewrite(
+                kernel, tirx.DeclBuffer, lambda s, view=view: seq() if s.buffer.same_as(view.buffer) else s
+            )
+            kernel = self.flattened(kernel, {view.buffer: flat[x]})
+        kernel = self.flattened(kernel, flat)
+        kernel = rewrite(substitute(kernel, self.sizes), Var, lambda x: flat.get(x, x))
+        *host, device = statements(_wgmma_as_mma_sync(rewrite(kernel, tirx.Evaluate, self.plainer)))
+        device = tirx.AttrStmt(0, "tirx.device_entry", True, rewrite(device, tirx.AttrStmt, self.launch))
+        encodes = find(
+            host, Call, lambda x: op_name(x).endswith("call_packed") and x.args[0].value == ENCODE_FP6_MAP
+        )
+        maps = {call.args[1]: call for call in encodes}
+        host = [step for step in host if not uses(step, *maps)]
+        func = tirx.PrimFunc([*flat.values(), *maps], seq(*host, device)).with_attr(
+            "tirx.cuda_arch", "sm_100a"
+        )
+        return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func}))["main"], flat, maps
+
+    def flattened(self, kernel, flat):
+        def index(buffer, indices):
+            total = tirx.const(0, "int64")
+            for at, extent in zip(indices, buffer.shape, strict=True):
+                total = total * int(self.constant(extent)) + at.astype("int64")
+            return total
+
+        def on_store(s):
+            return (
+                tirx.BufferStore(flat[s.buffer], s.value, [index(s.buffer, s.indices)])
+                if s.buffer in flat
+                else s
+            )
+
+        kernel = rewrite(
+            kernel, Load, lambda x: flat[x.source][index(x.source, x.indices)] if x.source in flat else x
+        )
+        return rewrite(kernel, tirx.BufferStore, on_store)
+
+    def launch(self, s):
+        if s.attr_key != "thread_extent":
+            return s
+        extent = self.constant(s.value)
+        axis = tirx.IterVar(tvm.ir.Range(0, extent), s.node.var, tirx.IterVar.ThreadIndex, s.node.thread_tag)
+        return tirx.AttrStmt(axis, s.attr_key, extent, s.body)
+
+    def plainer(self, s):
+        """It knows one spelling of a tensor map, and no inline CUDA."""
+        name, args = op_name(s), list(getattr(s.value, "args", ()))
+        if name == "tirx.cuda.func_call" and args[0].value == "fp8_pin":
+            return seq()
+        if name != "tirx.tensormap_encode_tiled":
+            return s
+        (var, data, *numbers), a = args, s.value.attrs
+        dtype, numbers = str(a.descriptor_dtype), map(self.constant, numbers)
+        rest = a.interleave, a.swizzle, a.l2_promotion, a.oob_fill, *[_PADDED_FP4] * (bits(dtype) == 4)
+        return seq(
+            tirx.call_packed("runtime.cuTensorMapEncodeTiled", var, dtype, a.rank, data, *numbers, *rest)
+        )
+
+    def fp6_map(self, call, arrays):
+        """It takes these only as arguments."""
+        from tirx_harness.numsim import TensorMap
+
+        _, _, data, rank, *numbers = call.args
+        rank, numbers = int(rank), tuple(int(self.constant(x)) for x in numbers)
+        shape, strides, box = numbers[:rank], numbers[rank : 2 * rank - 1], numbers[2 * rank - 1 :]
+        base = arrays[find(data, Var)[0].name]
+        return TensorMap(base, shape, strides, box, (1,) * rank, tma_dtype="uint6", swizzle="128B").numpy()
+
+
+_PADDED_FP4 = 14  # the driver's number for the type that TVM's runtime gives FP4
+_KNOWN = ("float32", "float16", "bfloat16", "int32", "float8_e8m0fnu")
+
+
+def _aligned(data):
+    room = np.empty(data.size + 64, "uint8")
+    copy = room[-room.ctypes.data % 64 :][: data.size]
+    copy[:] = data
+    return copy
+
+
+def _u32(value):
+    return tirx.const(value, "uint32") if isinstance(value, int) else tirx.Cast("uint32", value)
+
+
+def _wgmma_as_mma_sync(kernel):
+    """The simulator has no wgmma. This stand-in decodes the descriptors, and reads and multiplies when the
+    wgmma is issued, so it cannot see a missing fence, commit or wait of wgmma itself."""
+    arenas = find(kernel, tirx.AllocBuffer, lambda s: s.buffer.scope() == "shared.dyn")
+
+    def load(register, descriptor, row, word):
+        def field(shift):
+            return _u32(descriptor >> T.uint64(shift) & T.uint64(0x3FFF)) * _u32(16)
+
+        # A descriptor lacks the bits that say which block of the cluster.
+        window = T.cuda.cvta_generic_to_shared(T.address_of(arenas[0].buffer[0])) & _u32(0xFFFC0000)
+        at = field(0) + row // _u32(8) * field(32) + row % _u32(8) * _u32(128) + word * _u32(4)
+        return T.ptx["ld.shared.b32"](register, window + (at ^ at // _u32(128) % _u32(8) * _u32(16)))
+
+    def on_step(s):
+        name = op_name(s)
+        if name in ("tirx.ptx.wgmma_fence", "tirx.ptx.wgmma_wait_group"):
+            return seq()
+        if name == "tirx.ptx.wgmma_commit_group":  # the stand-in reads through the generic proxy
+            return seq(T.ptx["fence.proxy.async.shared::cta"](), T.cuda.warp_sync())
+        if name != "tirx.ptx.wgmma_fp8_ss":
+            return s
+        words = [x.value for x in s.value.args if isinstance(x, tvm.ir.StringImm)]
+        *sums, of_a, of_b, keep, _, _ = [x for x in s.value.args if not isinstance(x, tvm.ir.StringImm)]
+        types = ".".join(word for word in words if word in ("e4m3", "e5m2"))
+        r = tirx.decl_buffer((7,), "uint32", "r", scope="local", layout=None)
+        d = tirx.decl_buffer((2,), "uint64", "d", scope="local", layout=None)
+        thread, j = r[6] % _u32(128), tirx.Var("j", "int32")
+        row, word, top = thread % _u32(32) // _u32(4), thread % _u32(4), thread // _u32(32) * _u32(16)
+        c = [sums[0].source[4 * j + i] for i in range(4)]
+        step = seq(
+            tirx.IfThenElse(
+                tirx.Not(keep), seq(*[tirx.BufferStore(x.source, T.float32(0), x.indices) for x in c]), None
+            ),
+            *[load(r[4 + i], d[1], _u32(j * 8) + row, word + _u32(4 * i)) for i in range(2)],
+            T.ptx[f"mma.sync.aligned.m16n8k32.row.col.f32.{types}.f32"](*c, *[r[i] for i in range(6)], *c),
+        )
+        return seq(
+            *map(tirx.AllocBuffer, (r, d)),
+            tirx.BufferStore(d, of_a, [0]),
+            tirx.BufferStore(d, of_b, [1]),
+            tirx.BufferStore(r, _u32(T.cuda.thread_rank()), [6]),
+            *[load(r[i], d[0], top + row + _u32(i % 2 * 8), word + _u32(i // 2 * 4)) for i in range(4)],
+            tirx.For(j, 0, len(sums) // 4, tirx.ForKind.SERIAL, step),
+        )
+
+    return rewrite(kernel, tirx.Evaluate, on_step)

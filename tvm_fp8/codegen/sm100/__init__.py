@@ -1,0 +1,1 @@
+"""What only Blackwell's tile kernels need: sums in tensor memory, and tcgen05."""

@@ -1,0 +1,213 @@
+"""MX scales: one e8m0 for each 32 values of K, which the tensor cores apply themselves.
+
+A schedule says `sums += partial * scale_a[i] * scale_b[j]` after each MMA, as it does for any block scales.
+These passes fold the three steps into one instruction, and bring its scales to tensor memory.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+
+from ...hardware.formats import E8M0
+from ...ir import (
+    Buffer,
+    Expr,
+    Load,
+    Stmt,
+    all_of,
+    ceil_div,
+    dtype_of,
+    is_zero,
+    rewrite,
+    seq,
+    statements,
+    static,
+    substitute,
+    uses,
+    when,
+    zero_filled,
+)
+from ...tensor_intrin import tcgen05
+from ...tensor_intrin.ops import MMA_ASYNC
+from ...tensor_intrin.table import INSTRUCTIONS
+from ..tiles import marks, ops
+from ..tiles.kernel import (
+    FETCH,
+    SWIZZLE_BYTES,
+    WARP,
+    Kernel,
+    Nest,
+    analyzer_for,
+    calls,
+    in_role,
+    redirect,
+    rewrite_loops,
+    serial,
+    shared,
+    unrolled,
+    with_body,
+)
+from ..tiles.verify import refuse
+
+BLOCKS_A_WORD = SWIZZLE_BYTES // tcgen05.K  # so a row's scales for one K tile are one word
+_COLUMNS = tcgen05.M // WARP  # the word of row 32c + l goes to lane l and column c of tensor memory
+
+
+def scale_bytes(rows: int) -> int:
+    """Of one operand's scales in one stage."""
+    return int(ceil_div(rows, tcgen05.M) * tcgen05.M * BLOCKS_A_WORD)
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.JoinBlocks")
+def join_blocks(func: Any, _mod: Any, _context: Any) -> Any:
+    """An operand's tile is [block, row, k] in the schedule, and [row, k] to the hardware."""
+    return func.with_body(rewrite_loops(func.body, marks.TILE, _join))
+
+
+def _join(tiles: Stmt) -> Stmt:
+    mmas = [
+        x for x in calls(tiles, MMA_ASYNC) if INSTRUCTIONS[x.args[0].value].modifier == tcgen05.MICROSCALED
+    ]
+    joined = {
+        x: shared(x.name, [*x.shape[:-3], x.shape[-2], SWIZZLE_BYTES], x.dtype)
+        for x in (ops.target_of(operand).source for call in mmas for operand in call.args[2:4])
+        if [static(extent) for extent in list(x.shape)[-3::2]] == [BLOCKS_A_WORD, tcgen05.K]
+    }
+    if not joined:
+        return tiles
+    analyzer = analyzer_for(tiles)
+
+    def place(buffer: Buffer, indices: list[Expr]) -> Any:
+        if buffer not in joined:
+            return None
+        *outer, block, row, k = indices
+        return joined[buffer], [*outer, row, analyzer.simplify(block * tcgen05.K + k)]
+
+    def on_copy(loop: Any) -> Stmt:
+        nest = Nest.parse(loop, marks.COPY)
+        if nest is None or nest.buffer not in joined or len(nest.loops) < 3:
+            return loop
+        *outer, block, rows, k = nest.loops
+        column = tirx.Var("column", dtype_of(k.loop_var))
+        store = when(all_of(nest.guards), tirx.BufferStore(nest.buffer, nest.value, list(nest.indices)))
+        body = substitute(store, {block.loop_var: column // tcgen05.K, k.loop_var: column % tcgen05.K})
+        body = serial(column, SWIZZLE_BYTES, body, dict(k.annotations))
+        for around in (rows, *reversed(outer)):
+            body = with_body(around, body)
+        return body
+
+    tiles = redirect(rewrite_loops(tiles, marks.COPY, on_copy), place)
+    return rewrite(tiles, tirx.AllocBuffer, lambda s: tirx.AllocBuffer(joined.get(s.buffer, s.buffer)))
+
+
+def fold_scales(kernel: Kernel) -> Kernel:
+    return _Folder(kernel).run() if kernel.instruction.modifier == tcgen05.MICROSCALED else kernel
+
+
+@dataclass(frozen=True)
+class _Words:
+    """One operand's scales for a K tile."""
+
+    first: Any  # the load of a row's first scale
+    valid: Expr
+    rows: int
+
+
+class _Folder:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.analyzer = kernel, kernel.analyzer()
+        (self.loop,) = kernel.loops(marks.STAGES)
+        self.row = tirx.Var("row", "int32")
+        self.words: list[_Words] = []
+
+    def run(self) -> Kernel:
+        steps, mmas = statements(self.loop.body), []
+        while (at := next((at for at, x in enumerate(steps) if MMA_ASYNC.matches(x)), None)) is not None:
+            self.require(0 < at < len(steps) - 1)
+            mmas.append(self.fold(*steps[at - 1 : at + 2]))
+            del steps[at - 1 : at + 2]
+        self.require(all(marks.has(step, marks.COPY) for step in steps))
+        buffers = [shared("scale_words", [scale_bytes(x.rows) // 4], "uint32") for x in self.words]
+        fetches = [self.fetch(words, buffer) for words, buffer in zip(self.words, buffers, strict=True)]
+        copies = [
+            ops.COPY_SCALES(ops.address(buffer, 0), self.column(at), int(buffer.shape[0]) // WARP)
+            for at, buffer in enumerate(buffers)
+        ]
+        fence = ops.FENCE_PROXY()  # threads write the words, and the tensor cores read them
+        loop = with_body(self.loop, seq(*steps, in_role(FETCH, fence, *fetches), fence, *copies, *mmas))
+        return self.kernel.changed(rewrite_loops(self.kernel.body, marks.STAGES, lambda _: loop), buffers)
+
+    def require(self, holds: Any) -> None:
+        if not holds:
+            refuse(
+                (self.loop,),
+                f"{self.kernel.instruction.name} does all of `partial = 0; partial += a @ b.T; "
+                "sums += partial * scale_a[i, block] * scale_b[j, block]`, which must be all that the loop "
+                f"computes. The scales are {E8M0.dtype}, read from global memory, in rows of a multiple of "
+                f"{BLOCKS_A_WORD} blocks",
+            )
+
+    def fold(self, before: Stmt, mma: Any, after: Stmt) -> Expr:
+        name, d, a, b, swapped = mma.value.args
+        partial = ops.target_of(d).source
+        zero, update = (Nest.parse(step, marks.FRAGMENT) for step in (before, after))
+        self.require(zero and zero.buffer.same_as(partial) and is_zero(zero.value))
+        self.require(update and len(update.loops) == 2 and isinstance(update.value, tirx.Add))
+        assert update is not None
+        own = update.buffer[update.indices]
+        factors = multiplied(update.value.b)
+        scales = [x for x in factors if not (isinstance(x, Load) and x.source.same_as(partial))]
+        self.require(tvm_ffi.structural_equal(update.value.a, own) and (len(factors), len(scales)) == (3, 2))
+        if uses(scales[0], update.variables[1]):
+            scales.reverse()
+        found = [self.locate(scale, update, side) for side, scale in enumerate(scales)]
+        (of_rows, byte), (of_columns, other_byte) = found
+        self.require(byte == other_byte)
+        corner = substitute(ops.address(update.buffer, *update.indices), dict.fromkeys(update.variables, 0))
+        return MMA_ASYNC(name, corner, a, b, swapped, of_rows, of_columns, byte)
+
+    def locate(self, scale: Expr, update: Nest, side: int) -> tuple[int, int]:
+        """The scale's first column of tensor memory, and its byte there."""
+        load, guards = zero_filled(scale)
+        load = uncast(load)
+        self.require(isinstance(load, Load) and dtype_of(load) == E8M0.dtype and len(load.indices) > 1)
+        buffer, (*outer, block) = load.source, load.indices
+        byte = static(self.analyzer.simplify(block % BLOCKS_A_WORD))
+        whole = self.analyzer.can_prove(buffer.shape[-1] % BLOCKS_A_WORD == 0) and not buffer.strides
+        along_k = uses(guards, self.loop.loop_var) or uses(scale, update.variables[1 - side])
+        self.require(buffer.scope() == "global" and byte is not None and whole and not along_k)
+        assert byte is not None
+        first = buffer[(*outer, self.analyzer.simplify(block - byte))]
+        inside = [index < extent for index, extent in zip(first.indices, buffer.shape, strict=True)]
+        first, valid = substitute([first, all_of((*guards, *inside))], {update.variables[side]: self.row})
+        known = [tvm_ffi.structural_equal([x.first, x.valid], [first, valid]) for x in self.words]
+        if not any(known):
+            self.words.append(_Words(first, valid, update.extents[side]))
+        return self.column([*known, True].index(True)), byte
+
+    def column(self, at: int) -> int:
+        return sum(scale_bytes(words.rows) // 4 // WARP for words in self.words[:at])
+
+    def fetch(self, words: _Words, buffer: Buffer) -> Stmt:
+        """In the order that `tcgen05.cp` wants. Scales beyond the edge are zero, as their values are."""
+        lane = self.kernel.thread % WARP
+
+        def one(turn: Expr) -> Expr:
+            to = ops.address(buffer, turn // _COLUMNS * tcgen05.M + lane * _COLUMNS + turn % _COLUMNS)
+            source = ops.address(words.first.source, *words.first.indices)
+            copy = ops.COPY_WORD(to, source, tirx.all(self.row < words.rows, words.valid))
+            return substitute(copy, {self.row: turn * WARP + lane})
+
+        return unrolled("turn", int(buffer.shape[0]) // WARP, one)
+
+
+def uncast(value: Expr) -> Expr:
+    """Without the casts to float32, which change no value that matters here."""
+    return uncast(value.value) if isinstance(value, tirx.Cast) and dtype_of(value) == "float32" else value
+
+
+def multiplied(value: Expr) -> list[Expr]:
+    value = uncast(value)
+    return multiplied(value.a) + multiplied(value.b) if isinstance(value, tirx.Mul) else [value]

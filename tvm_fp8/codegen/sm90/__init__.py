@@ -1,0 +1,1 @@
+"""What only Hopper's tile kernels need: sums in registers, and wgmma."""

@@ -1,0 +1,58 @@
+"""Rotates a K loop that promotes, so that it turns round while its MMAs run.
+
+From the end of a warpgroup's MMAs to the start of its next ones, the tensor cores may be idle. After this
+pass only the promotion lies there: no branch, no wait for the next stage, and no release of the last.
+"""
+
+from typing import Any
+
+from tvm import tirx
+
+from ...ir import Load, Stmt, find, like, rewrite, seq, statements, static, substitute, uses
+from ..tiles import marks, ops
+from ..tiles.kernel import Kernel, rewrite_loops, with_body
+from ..tiles.stages import PREVIOUS, STAGE
+
+
+def rotate_k_loop(kernel: Kernel) -> Kernel:
+    def on_loop(loop: Any) -> Stmt:
+        return _rotated(loop) if _gains(kernel, loop) else loop
+
+    return kernel.changed(rewrite_loops(kernel.body, marks.STAGES, on_loop))
+
+
+def _gains(kernel: Kernel, loop: Any) -> bool:
+    """As measured. Several warpgroups of one fragment each lose, because they hold a stage for longer.
+
+    So does a loop whose scales depend on the block's rank, which ptxas would read again between the MMAs.
+    """
+    drains = sum(ops.MMA_WAIT.matches(x) and not int(x.value.args[0]) for x in statements(loop.body))
+    # Where unrolling leaves no loop, ptxas may serialise the rotated MMAs.
+    if not drains or (static(loop.extent) or 0) <= 2 * marks.value(loop, marks.UNROLL):
+        return False
+    return kernel.warpgroups == 1 or (drains > 1 and not uses(loop, kernel.rank))
+
+
+def _rotated(loop: Any) -> Stmt:
+    """`for k: start(k); finish(k)` becomes `start(0); for k: (finish(k); start(k + 1)); finish(last)`."""
+    steps, k, last = statements(loop.body), loop.loop_var, int(loop.extent) - 1
+    (wait,) = filter(ops.WAIT.matches, steps)
+    (cursor,) = {load.source for load in find(wait.value.args[1], Load)}
+    advance = [x for x in steps if isinstance(x, tirx.BufferStore) and x.buffer.same_as(cursor)]
+    steps = [x for x in steps if x not in (wait, *advance)]
+    drain = max(at for at, step in enumerate(steps) if ops.MMA_WAIT.matches(step))
+    commit = next(at for at, step in enumerate(steps) if ops.MMA_COMMIT.matches(step))
+
+    def one_back(load: Any) -> Any:
+        return cursor[PREVIOUS] if load.source.same_as(cursor) and int(load.indices[0]) == STAGE else load
+
+    start, finish = steps[:drain], [rewrite(x, Load, one_back) for x in steps[drain:]]
+    releases = [*filter(ops.RELEASE.matches, finish)]
+    restart = substitute(seq(*start[: commit + 1], *releases, *start[commit + 1 :]), {k: k + 1})
+    return seq(
+        wait,
+        substitute(seq(*start), {k: like(k, 0)}),
+        with_body(loop, seq(*advance, wait, *[x for x in finish if x not in releases], restart), last),
+        *advance,
+        substitute(seq(*finish), {k: like(k, last)}),
+    )

@@ -1,1 +1,0 @@
-"""Whole models. Users reach these as `tvm_fp8.torch`, `.relax`, `.graph` and `.export`."""

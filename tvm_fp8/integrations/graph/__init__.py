@@ -1,1 +1,0 @@
-"""CUDA graphs: streams and their capture, graphs, and the cached wrapper."""

@@ -1,1 +1,0 @@
-"""Relax passes, and the pipeline that `compile` uses for a Relax module."""

@@ -1,1 +1,0 @@
-"""Custom ops, layers, and the conversion of models."""

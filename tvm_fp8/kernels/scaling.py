@@ -1,0 +1,208 @@
+"""The kernels behind `quantize` and `dequantize`, as plain PrimFuncs. docs/quantize.md has the numerics.
+
+A matrix is (batch, rows, columns), and its scales are (batch, blocks down, blocks across) with any strides.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ..hardware.formats import FORMATS, Specials
+from ..ir import Buffer, Expr, Stmt, all_of, cast, ceil_div, when
+from ..ir.blocks import make_nest, with_nests
+from ..legalize.values import from_bits, to_bits
+from ..schedule.blockwise import ELEMENTS, PEAK, RESULT
+
+# Fields of a float32.
+_MANTISSA = 0x007F_FFFF
+_EXPONENT = 0x7F80_0000
+_MAGNITUDE = _NAN = 0x7FFF_FFFF
+_SMALLEST_NORMAL = 2.0**-126
+_EXPONENT_UNIT = 1 << 24  # once the sign is shifted out
+
+
+@dataclass(frozen=True)
+class ScalingSpec:
+    """All that tells one such kernel from another. The number of rows is symbolic."""
+
+    columns: int
+    block: tuple[int, int]  # may overhang the matrix
+    wide: str  # the dtype of the values
+    narrow: str  # the dtype of their quotients
+    scale_dtype: str = "float32"
+    power_of_two: bool = False
+    batched: bool = False  # else the batch is 1
+    column_major: bool = False  # the input is stored as (batch, columns, rows)
+    spread: bool = False  # FP6 or FP4 is stored as uint8, a code a byte, as NumPy has it
+
+
+def quantize_func(spec: ScalingSpec) -> tirx.PrimFunc:
+    """`main(x, scales, q)`: finds each block's scale, and divides by it."""
+    f = _Definition(spec, spec.wide)
+    peak = f.peak(f.temporary("uint32"))
+    scale = f.per_block("scale", f.temporary("float32"), lambda *at: scale_of_peak(spec, peak[at]))
+    scales = f.per_block("scales", f.scales(), lambda *at: scale[at].astype(spec.scale_dtype))
+    return f.function(scales, f.quotients(scale))
+
+
+def dequantize_func(spec: ScalingSpec) -> tirx.PrimFunc:
+    """`main(q, scales, x)`."""
+    f = _Definition(spec, _stored(spec))
+    scales = f.scales()
+    scale = f.per_block("scale", f.temporary("float32"), lambda *at: scales[at].astype("float32"))
+
+    def product(code: Expr, at: tuple[Expr, ...]) -> Expr:
+        value = from_bits(spec.narrow, code) if spec.spread else code
+        return (value.astype("float32") * scale[at]).astype(spec.wide)
+
+    return f.function(scales, f.result(spec.wide, product))
+
+
+# What shares a scale may be more than one block of threads can hold. Then quantizing takes three kernels.
+
+
+def peaks_func(spec: ScalingSpec) -> tirx.PrimFunc:
+    """`main(x, peaks)`: a uint32 for each block, which grows with its largest magnitude."""
+    f = _Definition(spec, spec.wide)
+    peak = f.peak(f.temporary("uint32"))
+    return f.function(f.per_block("peaks", f.scales("uint32"), lambda *at: peak[at]))
+
+
+def scales_func(narrow: str, power_of_two: bool) -> tirx.PrimFunc:
+    """`main(peaks, scales)`: one scale for each row of peaks."""
+    spec = ScalingSpec(0, (1, 1), "float32", narrow, power_of_two=power_of_two)
+    rows, count = tirx.Var("rows", "int64"), tirx.Var("count", "int64")
+    peaks = tirx.decl_buffer((rows, count), "uint32", "peaks")
+    peak, scales = tirx.decl_buffer((rows,), "uint32", PEAK), tirx.decl_buffer((rows,), "float32", "scales")
+    nests = [
+        make_nest(
+            PEAK, [rows], [count], lambda i, j: tirx.BufferStore(peak, tirx.max(peak[i], peaks[i, j]), [i])
+        ),
+        make_nest(
+            "scales", [rows], [], lambda i: tirx.BufferStore(scales, scale_of_peak(spec, peak[i]), [i])
+        ),
+    ]
+    return _function([peaks, scales], nests, [peak])
+
+
+def divide_func(spec: ScalingSpec) -> tirx.PrimFunc:
+    """`main(x, scales, q)`, with the scales given."""
+    f = _Definition(spec, spec.wide)
+    scales = f.scales()
+    return f.function(
+        scales, f.quotients(f.per_block("scale", f.temporary("float32"), lambda *at: scales[at]))
+    )
+
+
+class _Definition:
+    """Every stage is indexed [batch, block down, block across], and then by the element of the block."""
+
+    def __init__(self, spec: ScalingSpec, dtype: str) -> None:
+        self.spec = spec
+        batch = tirx.Var("batch", "int64") if spec.batched else cast("int64", 1)
+        rows, columns = tirx.Var("rows", "int64"), cast("int64", spec.columns)
+        self.shape = (batch, rows, columns)
+        height, width = spec.block
+        self.blocks = (batch, ceil_div(rows, height), ceil_div(columns, width))
+        self.size = cast("int64", height * width)
+        self.nests: list[Stmt] = []
+        self.allocated: list[Buffer] = []
+        self.input = tirx.decl_buffer(
+            (batch, columns, rows) if spec.column_major else self.shape, dtype, "input"
+        )
+        self.elements = self.temporary(dtype, self.size)
+
+        def fetch(*at: Expr) -> Stmt:
+            (b, i, j), inside = self._place(*at)
+            value = self.input[b, j, i] if spec.column_major else self.input[b, i, j]
+            return tirx.BufferStore(self.elements, tirx.if_then_else(inside, value, tirx.const(0, dtype)), at)
+
+        self.nests.append(make_nest(ELEMENTS, self.elements.shape, (), fetch))
+
+    def temporary(self, dtype: str, *inner: Expr) -> Buffer:
+        self.allocated.append(
+            tirx.decl_buffer((*self.blocks, *inner), dtype, f"temporary{len(self.allocated)}")
+        )
+        return self.allocated[-1]
+
+    def scales(self, dtype: str | None = None) -> Buffer:
+        strides = [tirx.Var(f"stride{at}", "int64") for at in range(len(self.blocks))]
+        return tirx.decl_buffer(self.blocks, dtype or self.spec.scale_dtype, "scales", strides=strides)
+
+    def per_block(self, name: str, buffer: Buffer, value: Callable[..., Expr]) -> Buffer:
+        self.nests.append(
+            make_nest(name, self.blocks, (), lambda *at: tirx.BufferStore(buffer, value(*at), at))
+        )
+        return buffer
+
+    def peak(self, peak: Buffer) -> Buffer:
+        def step(*at: Expr) -> Stmt:
+            key = magnitude_key(self.spec, self.elements[at].astype("float32"))
+            return tirx.BufferStore(peak, tirx.max(peak[at[:-1]], key), at[:-1])
+
+        self.nests.append(make_nest(PEAK, self.blocks, [self.size], step))
+        return peak
+
+    def quotients(self, scale: Buffer) -> Buffer:
+        def quotient(element: Expr, at: tuple[Expr, ...]) -> Expr:
+            x = element.astype("float32")
+            exact = x * (1 / scale[at]) if self.spec.power_of_two else x / scale[at]
+            code = exact.astype(self.spec.narrow)
+            return to_bits(code) if self.spec.spread else code
+
+        return self.result(_stored(self.spec), quotient)
+
+    def result(self, dtype: str, value: Callable[[Expr, tuple[Expr, ...]], Expr]) -> Buffer:
+        output = tirx.decl_buffer(self.shape, dtype, "output")
+
+        def store(*at: Expr) -> Stmt:
+            place, inside = self._place(*at)
+            return when(inside, tirx.BufferStore(output, value(self.elements[at], at[:-1]), place))
+
+        self.nests.append(make_nest(RESULT, self.elements.shape, (), store))
+        return output
+
+    def function(self, *parameters: Buffer) -> tirx.PrimFunc:
+        return _function([self.input, *parameters], self.nests, self.allocated)
+
+    def _place(self, batch: Expr, down: Expr, across: Expr, element: Expr) -> tuple[tuple[Expr, ...], Expr]:
+        height, width = self.spec.block
+        i = down * height + element // width if height > 1 else down
+        j = across * width + (element % width if height > 1 else element)
+        return (batch, i, j), all_of([i < self.shape[1], j < self.shape[2]])
+
+
+def _function(parameters: list[Buffer], nests: list[Stmt], allocated: list[Buffer]) -> tirx.PrimFunc:
+    empty = tirx.PrimFunc(parameters, tirx.Evaluate(0))
+    return with_nests(empty, nests, allocated).with_attr({"global_symbol": "main", "tirx.noalias": True})
+
+
+def _stored(spec: ScalingSpec) -> str:
+    return "uint8" if spec.spread else spec.narrow
+
+
+def _key_of_zero(spec: ScalingSpec) -> int:
+    """Adding one to the exponent wraps infinities and NaN around, to below zero: they set no scale.
+
+    A format that has no NaN can only report them through the scale, so there they stay on top.
+    """
+    return 0 if FORMATS[spec.narrow].specials is Specials.NONE else _EXPONENT_UNIT
+
+
+def magnitude_key(spec: ScalingSpec, value: Expr) -> Expr:
+    """An integer that orders magnitudes. Unlike the maximum of floats, its maximum is the same everywhere."""
+    # TVM bug: it tells LLVM that unsigned sums never wrap. So the shift does the wrapping.
+    return ((to_bits(value) & _MAGNITUDE) + (_key_of_zero(spec) >> 1)) << 1
+
+
+def scale_of_peak(spec: ScalingSpec, peak: Expr) -> Expr:
+    zero = tirx.const(_key_of_zero(spec), "uint32")
+    largest = (tirx.max(peak, zero) >> 1) - (zero >> 1)
+    # TVM multiplies by a constant's reciprocal. In float64 that still rounds as float32's quotient does.
+    ratio = from_bits("float32", largest).astype("float64") / tirx.const(FORMATS[spec.narrow].max, "float64")
+    bits = to_bits(tirx.max(ratio.astype("float32"), tirx.const(_SMALLEST_NORMAL, "float32")))
+    if spec.power_of_two:
+        bits = (bits + _MANTISSA) & _EXPONENT
+    bits = tirx.Select(largest >= _EXPONENT, tirx.const(_NAN, "uint32"), bits)
+    return tirx.Select(peak <= zero, tirx.const(1, "float32"), from_bits("float32", bits))

@@ -1,0 +1,1 @@
+"""What a user's function is: normalizes it, and recognises its matmuls."""

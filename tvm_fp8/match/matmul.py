@@ -1,0 +1,367 @@
+"""Recognises a matmul by its structure, and describes it."""
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ..codegen.tiles.copies import row_unit
+from ..errors import Error
+from ..ir import (
+    Call,
+    Expr,
+    Load,
+    dtype_of,
+    find,
+    is_zero,
+    itemsize,
+    only_clips,
+    op_name,
+    static,
+    uses,
+    zero_filled,
+)
+from ..ir.blocks import Stage, is_private, is_temporary, plain_stages, spans
+from .epilogue import Sequel, recognize_sequel
+
+ACCUMULATE = "fp8.accumulate"  # function attribute: "precise" or "fast"
+EXPECTED_ROWS = "fp8.expected_rows"  # function attribute: the M to plan for, where M is symbolic
+EXPECTED_BATCH = "fp8.expected_batch"  # the same for a symbolic batch
+PROMOTION = 128  # precise sums move to FP32 after this much of K
+
+_UNKNOWN_EXTENT = 4096
+_MX_BLOCK = 32  # a tile of K takes several such blocks, so only the first must be aligned
+_ACCUMULATORS = ("float32", "int32")
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: str
+    read_index: int  # in the multiplying block's reads
+    # Whether its tiles can be fetched as they lie: K contiguous, and rows a multiple of 16 bytes.
+    in_place: bool
+    in_place_unpadded: bool  # the same, given that no tile overhangs its last row
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A scale or a bias: an input that varies along at most one side of the output."""
+
+    axis: int | None  # 0 for M, 1 for N
+    itemsize: int
+    each_block: bool  # it scales each block of K
+    coarse: bool  # one value serves many rows
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """acc[batch..., m, n] = sum over k of a[m, k] * b[n, k], and the elementwise blocks that follow.
+
+    With block scales it has two stages: `product` sums one block of K, and `total` sums its scaled results.
+    """
+
+    product: Stage
+    total: Stage  # is `product`, without block scales
+    tail: tuple[Stage, ...]  # can be fused. Only the last one's output is needed elsewhere
+    a: Operand
+    b: Operand
+    m: Expr
+    n: Expr
+    k: Expr
+    batch: tuple[Expr, ...]
+    scale_block: int | None  # the extent of K that shares a scale
+    accumulate: str
+    rows: int  # M, or the M to plan for
+    batches: int  # likewise, the product of `batch`
+    sequel: Sequel  # what only tile kernels can fuse
+    scaled_term: Expr | None  # with block scales: what `total` sums, its elementwise inputs inlined
+
+    def with_rows(self, rows: Any) -> "Matmul":
+        """Planned for another M, or for an array of them. Unlike `replace`, it keeps what was analysed."""
+        _ = self.vectors, self.has_heavy_tail
+        other = copy.copy(self)
+        object.__setattr__(other, "rows", rows)
+        return other
+
+    @property
+    def columns(self) -> int:
+        return _or_unknown(self.n)
+
+    @property
+    def depth(self) -> int:
+        return _or_unknown(self.k)
+
+    @property
+    def out_dtype(self) -> str:
+        return str((self.tail[-1] if self.tail else self.total).output.dtype)
+
+    @property
+    def promotes(self) -> bool:
+        """Whether tensor-core sums are added to a second accumulator every block of K."""
+        return self.scale_block is not None or self.accumulate == "precise"
+
+    @property
+    def parts(self) -> int:
+        return self.sequel.parts
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the fused output's contiguous axis is not N."""
+        return self._tail_loads[1]
+
+    @cached_property
+    def has_heavy_tail(self) -> bool:
+        """Whether it divides, calls a function or reads a second matrix."""
+        if not self.tail:
+            return False
+        value = self._tail_loads[0]
+        others = {x.source for x in find(value, Load)} - {self.total.output, self.tail[-1].output}
+        vectors = sum(not vector.each_block for vector in self.vectors)
+        divides = find(value, tirx.Div, lambda x: not isinstance(x.b, tirx.FloatImm))
+        calls = find(value, Call, lambda x: not op_name(x).endswith("if_then_else"))
+        return len(others) > vectors or bool(divides or calls)
+
+    @cached_property
+    def vectors(self) -> list[Vector]:
+        found = []
+        stages = [(self.total, self.total.store.value, True)] if self.scale_block else []
+        for stage, value, each_block in [*stages, *[(x, self._tail_loads[0], False) for x in self.tail[-1:]]]:
+            own = (self.product if each_block else self.total).output
+            axes = list(find(value, Load, lambda x, own=own: x.source.same_as(own))[0].indices)[-2:]
+            for load in {x.source: x for x in find(value, Load)}.values():
+                along = [at for at, axis in enumerate(axes) if uses(load, axis)]
+                if len(along) < 2 and not load.source.same_as(stage.output):
+                    coarse = not any(index.same_as(axis) for index in load.indices for axis in axes)
+                    found.append(
+                        Vector(along[0] if along else None, itemsize(load.source.dtype), each_block, coarse)
+                    )
+        return found
+
+    @cached_property
+    def _tail_loads(self) -> tuple[Expr, bool]:
+        """The tail's value with its temporaries inlined, and whether it is stored transposed."""
+        if not self.tail:
+            return None, False
+        value = self.tail[-1].store.value
+        for stage in reversed(self.tail[:-1]):
+            value = stage.inline_into(value)
+        load = find(value, Load, lambda x: x.source.same_as(self.total.output))[0]
+        return value, not uses(self.tail[-1].store.indices[-1], load.indices[-1])
+
+    @property
+    def grouped(self) -> bool:
+        """Whether data decides which rows are stored."""
+        return bool(self.tail) and self.tail[-1].guard is not None
+
+
+def recognize(func: tirx.PrimFunc) -> Matmul | None:
+    """The first matmul of the function that has no schedule yet. `normalize` widens what this finds."""
+    stages = plain_stages(func)
+    return next(filter(None, (_describe(func, stages, stage) for stage in stages)), None)
+
+
+def describe(func: tirx.PrimFunc, product: Stage) -> Matmul | None:
+    """The matmul whose multiplying stage this is."""
+    stages = plain_stages(func)
+    return _describe(func, stages, next(x for x in stages if x.position == product.position))
+
+
+def summand(stage: Stage) -> Expr | None:
+    """x, if the stage is `out[...] = sum(x)` over one axis."""
+    init, value = stage.block.init, stage.store.value
+    if len(stage.reduction_axes) != 1 or stage.guard is not None or not isinstance(value, tirx.Add):
+        return None
+    if not (stage.starts_in_place and is_zero(init.value)):
+        return None
+    own, other = value.a, value.b  # `rfactor` knows only this order
+    in_place = (
+        isinstance(own, Load) and own.source.same_as(stage.output) and _same(own.indices, stage.store.indices)
+    )
+    return other if in_place and not uses(other, stage.output) else None
+
+
+def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmul | None:
+    term = summand(product)
+    if not isinstance(term, tirx.Mul) or dtype_of(term) not in _ACCUMULATORS:
+        return None
+    loads = [x.value if isinstance(x, tirx.Cast) else x for x in (term.a, term.b)]
+    (k,) = product.reduction_axes
+    if not all(isinstance(x, Load) and uses(x, k) and _are_axes(x.indices) for x in loads):
+        return None
+    indices = list(product.store.indices)
+    if len(indices) < 2 or not product.is_permutation([*indices, k]):
+        return None
+    *outer, row, column = indices
+    a, b = loads if uses(loads[0], row) else loads[::-1]
+    if uses(a, column) or uses(b, row) or not (uses(a, row) and uses(b, column)):
+        return None
+
+    if not (product.fills_output and _is_whole(product, a) and _is_whole(product, b)):
+        return None
+
+    total = _scaled_sum(func, stages, product) or product
+    depth, scale_block = product.extent(k), None
+    if total is not product:
+        scale_block, depth = static(depth), depth * product.extent(outer.pop())
+    batch = tuple(product.extent(axis) for axis in outer)
+    accumulate = str(func.attrs.get(ACCUMULATE, "precise"))
+    if accumulate not in ("precise", "fast"):
+        raise Error(f'the function attribute {ACCUMULATE} is {accumulate!r}: use "precise" or "fast"')
+    tail = _tail(func, stages, total)
+    return Matmul(
+        product,
+        total,
+        tail,
+        _operand(func, stages, product, a, row, total is product),
+        _operand(func, stages, product, b, column, total is product),
+        product.extent(row),
+        product.extent(column),
+        tvm.sym.Analyzer().simplify(depth),
+        batch,
+        scale_block,
+        accumulate,
+        _expected(func, EXPECTED_ROWS, _or_unknown(product.extent(row))),
+        _expected(func, EXPECTED_BATCH, prod(static(extent) or 1 for extent in batch)),
+        recognize_sequel(func, stages, product, tail[-1] if tail else total),
+        None if total is product else _with_maps_inlined(func, stages, summand(total)),
+    )
+
+
+def _expected(func: tirx.PrimFunc, attribute: str, default: int) -> int:
+    value = func.attrs.get(attribute, default)
+    try:
+        return int(value)
+    except (TypeError, ValueError):
+        raise Error(f"the function attribute {attribute} is {value}: a PrimFunc takes one number") from None
+
+
+def _with_maps_inlined(func: tirx.PrimFunc, stages: list[Stage], value: Expr) -> Expr:
+    for stage in reversed(stages):
+        if stage.is_map and is_temporary(func, stage.output):
+            value = stage.inline_into(value)
+    return value
+
+
+def _is_whole(product: Stage, load: Any) -> bool:
+    """Padding goes by a buffer's shape and by the block's regions, so both must be the operand's own."""
+    regions = [[span.min for span in x.region] for x in product.block.reads if x.source.same_as(load.source)]
+    extents = {axis: product.extent(axis) for axis in product.axes if uses(load, axis)}
+    return len(regions) == 1 and _same(regions[0], load.indices) and spans(load.source, load.indices, extents)
+
+
+def _scaled_sum(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Stage | None:
+    """The stage `total[..., i, j] = sum over kb of product[..., kb, i, j] * scales`."""
+    readers = [stage for stage in stages if stage is not product and stage.loads(product.output)]
+    if len(readers) != 1 or not is_private(func, product.output, [product, *readers]):
+        return None
+    (total,) = readers
+    if not isinstance(summand(total), tirx.Mul) or static(product.extent(*product.reduction_axes)) is None:
+        return None
+    kept = list(total.store.indices)
+    wanted = [*kept[:-2], *total.reduction_axes, *kept[-2:]]
+    fits = total.is_permutation(wanted) and all(_same(x.indices, wanted) for x in total.loads(product.output))
+    return total if fits and total.fills_output else None
+
+
+def _tail(func: tirx.PrimFunc, stages: list[Stage], total: Stage) -> tuple[Stage, ...]:
+    """The longest run of elementwise consumers that ends in one buffer."""
+    members, best = [total], 1
+    shape = list(total.output.shape)
+    orders = {total.output: list(range(len(shape)))}  # which axis of the accumulator each dimension is
+    for stage in stages:
+        loads = [load for member in members for load in stage.loads(member.output)]
+        if stage.position <= total.position or not loads:
+            continue
+        if stage.loads(stage.output):  # TVM cannot move an update in place
+            break
+        if stage.reduction_axes or not all(stage.is_permutation(load.indices) for load in loads):
+            break
+        axes = [{v: at for v, at in zip(x.indices, orders[x.source], strict=True)} for x in loads]
+        whole = all(
+            tvm.sym.Analyzer().can_prove_equal(stage.extent(v), shape[at]) for v, at in axes[0].items()
+        )
+        if (
+            not whole
+            or any(other != axes[0] for other in axes)
+            or not _is_ready(func, stages, stage, members)
+        ):
+            break
+        members.append(stage)
+        if all(is_private(func, member.output, members) for member in members[:-1]):
+            best = len(members)
+        if not stage.is_map:
+            break
+        orders[stage.output] = [axes[0][v] for v in stage.store.indices]
+    return tuple(members[1:best])
+
+
+def _is_ready(func: tirx.PrimFunc, stages: list[Stage], stage: Stage, members: list[Stage]) -> bool:
+    """Whether the stage's other inputs exist by the time the matmul runs, or can be inlined."""
+    return all(
+        other in members
+        or (other.is_map and is_temporary(func, other.output) and _is_ready(func, stages, other, members[:1]))
+        for other in stages
+        if members[0].position < other.position < stage.position and stage.loads(other.output)
+    )
+
+
+def _operand(
+    func: tirx.PrimFunc, stages: list[Stage], product: Stage, load: Any, row: Any, pads_k: bool
+) -> Operand:
+    (k,) = product.reduction_axes
+    read_index = next(at for at, x in enumerate(product.block.reads) if x.source.same_as(load.source))
+    value = load
+    for stage in reversed(stages):
+        if is_view(func, stage):
+            value = stage.inline_into(value)
+    source, guards = zero_filled(value)
+    analyzer = tvm.sym.Analyzer()
+    for axis in product.block.iter_vars:
+        analyzer.bind(axis.var, axis.dom)
+    fits = False
+    if len(source.indices) >= 2:
+        *outer, down, along = source.indices
+        offsets = [analyzer.simplify(down - row), analyzer.simplify(along - k)]
+        elements = row_unit(source.source.dtype)
+        fits = (
+            not uses([*outer, *offsets], row, k)
+            and uses(down, row)
+            and (not pads_k or _ends_at_edge(product, k, source))
+            and not source.source.strides
+            and analyzer.can_prove(source.source.shape[-1] % elements == 0)
+            and analyzer.can_prove(offsets[1] % (elements if pads_k else min(elements, _MX_BLOCK)) == 0)
+            and all(only_clips(guard, source.source, source.indices, analyzer) for guard in guards)
+        )
+    return Operand(str(load.source.dtype), read_index, fits and _ends_at_edge(product, row, source), fits)
+
+
+def _ends_at_edge(product: Stage, axis: Any, source: Any) -> bool:
+    """Whether the padding beyond an axis lies outside the tensor, where a tensor copy gives zeros."""
+    analyzer = tvm.sym.Analyzer()
+    for other in product.block.iter_vars:
+        if not other.var.same_as(axis):
+            analyzer.bind(other.var, other.dom)
+    return only_clips(axis < product.extent(axis), source.source, source.indices, analyzer)
+
+
+def is_view(func: tirx.PrimFunc, stage: Stage) -> bool:
+    """Whether the stage only moves or zero-pads data."""
+    moves = stage.is_map and isinstance(zero_filled(stage.store.value)[0], Load)
+    return moves and is_temporary(func, stage.output)
+
+
+def _are_axes(indices: Any) -> bool:
+    return all(isinstance(index, tvm.ir.Var) for index in indices)
+
+
+def _same(these: Any, those: Any) -> bool:
+    return len(these) == len(those) and all(x.same_as(y) for x, y in zip(these, those, strict=True))
+
+
+def _or_unknown(extent: Expr) -> int:
+    known = static(extent)
+    return _UNKNOWN_EXTENT if known is None else known

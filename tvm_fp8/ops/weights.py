@@ -1,0 +1,59 @@
+"""How a linear layer's FP8 weight is scaled, whatever the framework."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+from ..errors import Error
+from ..kernels.gemm import BLOCK, Scale
+from ..runtime.arrays import Shape
+from .operands import scale_shapes
+from .quantize import ROW
+
+Block = tuple[int, int] | None
+
+DTYPE = "float8_e4m3fn"
+SQUARE = (BLOCK, BLOCK)
+KINDS: dict[Block, Scale] = {None: "tensor", ROW: "row", SQUARE: "128x128"}
+
+
+def checked_block(block: Any) -> Block:
+    block = tuple(block) if isinstance(block, list) else block
+    if block not in list(KINDS):
+        shown = repr(block) if isinstance(block, tuple | int | str) else f"of type {type(block).__name__}"
+        raise Error(f"`block` is {shown}: a weight's is one of {', '.join(map(str, KINDS))}")
+    return block  # type: ignore[no-any-return]
+
+
+def patterns(skip: str | Iterable[str] | None) -> list[str]:
+    """The names of layers to leave in floats."""
+    if skip is None:
+        return []
+    found = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(x, str | Integral) for x in found):
+        raise Error('`skip` holds something that is no name: pass patterns such as ("lm_head",)')
+    return list(map(str, found))
+
+
+def block_of(weight: Shape, scale: Shape) -> Block:
+    """Where a shape fits several blocks, they mean the same."""
+    if len(weight) != 2:
+        raise Error(f"the weight has shape {weight}, but must be (N, K)")
+    shapes = scale_shapes(weight)
+    choices = {
+        SQUARE: [shapes["128x128"]],
+        ROW: [shapes["row"], (*shapes["row"], 1)],
+        None: [(), (1,), (1, 1)],
+    }
+    for block, fitting in choices.items():
+        if scale in fitting:
+            return block
+    raise Error(
+        f"a scale of shape {scale} does not fit a weight of shape {weight}: pass one scale, "
+        f"{choices[ROW][1]} for rows, or {shapes['128x128']} for 128x128 blocks"
+    )
+
+
+def activation_block(weight: Block) -> tuple[int, int]:
+    """Scales along K cost the GEMM time, so activations have them only where the weight does."""
+    return (1, BLOCK) if weight == SQUARE else ROW

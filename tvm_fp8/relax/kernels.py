@@ -1,0 +1,128 @@
+"""The scheduled PrimFuncs that `FuseMatmuls` puts in a module."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+from tvm.target import Target
+
+from .. import tir
+from ..ir import Expr, Var, cast, ceil_div
+from ..ir.blocks import make_nest, plain_stages, root_block, with_nests
+from ..kernels import scaling
+from ..kernels.gemm import BLOCK, SCALE_PITCH
+from ..match.matmul import ACCUMULATE, EXPECTED_ROWS
+from ..ops import quantize
+from ..records import dispatch, lookup
+from ..schedule import blockwise
+
+SCHEDULED = "tirx.is_scheduled"
+_OPAQUE = {"op_pattern": 8, SCHEDULED: True}  # FuseOps and dlight leave such a function alone
+
+_SLACK = 1.1  # a module's kernels compile one after the other, so it takes fewer than `gemm` does
+# The rows to plan for, where the schedule cannot say which it needs.
+_GPU_ROWS = (16, 64, 256, 1024, 4096)
+_CPU_ROWS = (16, 512)
+
+Tail = Callable[[relax.BlockBuilder, Expr, Sequence[Var]], Expr]  # from the product and the other inputs
+
+
+def pitched_shape(rows: Expr, columns: int) -> list[Expr]:
+    """How the 1x128 scales of a matrix are stored."""
+    return [ceil_div(columns, BLOCK), ceil_div(rows, SCALE_PITCH) * SCALE_PITCH]
+
+
+def quantizer(columns: int, wide: str, narrow: str, by_rows: bool, target: Target) -> tirx.PrimFunc:
+    """`main(x, scales, q)`, where x and q are (1, rows, columns), and the scales are as a GEMM takes them."""
+    spec = scaling.ScalingSpec(columns, (1, columns if by_rows else BLOCK), wide, narrow)
+    _, spec, config = quantize.kernel(scaling.quantize_func, spec, target.kind.name != "llvm").arguments  # type: ignore[assignment]
+    func = scaling.quantize_func(spec)
+    x, strided, q = func.params
+    rows = x.shape[1]
+    shape = [rows] if by_rows else pitched_shape(rows, columns)
+    scales = tirx.decl_buffer([cast("int64", extent) for extent in shape], "float32", "scales")
+
+    def nest(stage: Any) -> Any:
+        """Relax's tensors have no strides."""
+        if not stage.output.same_as(strided):
+            return stage.nest
+        source = stage.store.value.source
+        return make_nest(
+            stage.block.name_hint,
+            strided.shape,
+            (),
+            lambda b, i, j: tirx.BufferStore(scales, source[b, i, j], [i] if by_rows else [j, i]),
+        )
+
+    body = with_nests(func, [*map(nest, plain_stages(func))], root_block(func).alloc_buffers).body
+    func = tirx.PrimFunc([x, scales, q], body, attrs=func.attrs)
+    func = blockwise.schedule_gpu(func, config) if config else blockwise.schedule_cpu(func, vectorize=True)  # type: ignore[arg-type]
+    return _private(func)
+
+
+def with_tail(gemm: tirx.PrimFunc, inputs: Sequence[tuple[bool, bool, str]], tail: Tail) -> tirx.PrimFunc:
+    """`gemm`, then Relax ops. Each of their inputs varies down or not, across or not, and has a dtype."""
+    *operands, result = (relax.TensorType(list(x.shape), str(x.dtype)) for x in gemm.params)
+    rows, columns = result.shape.values
+    shapes = {
+        (False, False): [],
+        (False, True): [columns],
+        (True, False): [rows, 1],
+        (True, True): [rows, columns],
+    }
+    types = [*operands, *(relax.TensorType(shapes[down, across], dtype) for down, across, dtype in inputs)]
+    builder = relax.BlockBuilder()
+    head = builder.add_func(_private(_copy(gemm)), "gemm")
+
+    inner, outer = ([Var(f"x{at}", ty) for at, ty in enumerate(types)] for _ in range(2))
+    with builder.function("fused", inner, {"Primitive": True}, private=True):
+        with builder.dataflow():
+            product = builder.emit(relax.call_tir(head, inner[: len(operands)], result))
+            value = builder.emit_output(tail(builder, product, inner[len(operands) :]))
+        fused = builder.emit_func_output(value)
+    with builder.function("main", outer):
+        with builder.dataflow():
+            value = builder.emit_output(fused(*outer))
+        builder.emit_func_output(value)
+    t = relax.transform
+    mod = t.FuseTIR()(t.CanonicalizeBindings()(t.LegalizeOps()(builder.get())))
+    return mod["fused"].with_attr(ACCUMULATE, gemm.attrs[ACCUMULATE])
+
+
+def by_rows(
+    func: tirx.PrimFunc, row_counts: Sequence[int] | None, target: Target, sources: lookup.Sources
+) -> tuple[list[tuple[int, int]], list[tirx.PrimFunc]]:
+    """([(the most rows, the number of their kernel)], the distinct kernels)"""
+    table = None if row_counts else dispatch.table(func, target, sources, _SLACK)
+    counts = row_counts or (_CPU_ROWS if target.kind.name == "llvm" else _GPU_ROWS)
+    table = table or [(rows, rows) for rows in sorted(counts)]
+    kernels: dict[tuple[Any, ...], tirx.PrimFunc] = {}
+    numbers = {}
+    for rows in dict.fromkeys(planned for _, planned in table):
+        mod, choices = tir.scheduled_with_choices(func.with_attr(EXPECTED_ROWS, rows), target, sources)
+        configs = tuple(choice.config for choice in choices)
+        kernels.setdefault(configs, *mod.functions.values())
+        numbers[rows] = list(kernels).index(configs)
+    return [(most, numbers[rows]) for most, rows in table], [_private(_copy(x)) for x in kernels.values()]
+
+
+def dispatcher(kernels: Sequence[tuple[int, str]], arguments: int) -> tirx.PrimFunc:
+    """`main(rows, *tensors)`: calls the first named kernel that was planned for as many rows, or the last."""
+    rows = Var("rows", "int64")
+    tensors = [Var(f"x{at}", "handle") for at in range(arguments)]
+    body = None
+    for most, name in reversed(kernels):
+        call = tirx.Evaluate(tirx.call_cpacked(name, *tensors))
+        body = call if body is None else tirx.IfThenElse(rows <= most, call, body)
+    func = tirx.PrimFunc([rows, *tensors], tirx.IfThenElse(rows > 0, body, None))
+    return func.with_attr({"tirx.is_host_func": True, **_OPAQUE})
+
+
+def _copy(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """With variables of its own. TVM bug: `renew_defs` leaves the old ones in the buffers' layouts."""
+    return tvm.ir.load_json(tvm.ir.save_json(func))
+
+
+def _private(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    return func.without_attr("global_symbol").with_attr(_OPAQUE)

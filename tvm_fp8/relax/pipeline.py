@@ -1,0 +1,94 @@
+"""Builds a Relax module: TVM's own pipeline for the target, with our pass before it and our rule in it."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import relax, s_tir, tirx
+from tvm.relax import vm_build
+from tvm.relax.backend import cpu_generic, cuda, rocm
+from tvm.s_tir import dlight
+from tvm.target import Target
+
+from .. import tir
+from ..codegen import build
+from ..errors import Error
+from ..ir.blocks import plain_stages
+from ..legalize.maxima import pool_paddings
+from ..legalize.values import formats_in
+from ..match.matmul import recognize
+from ..match.normalize import normalize
+from ..match.refusal import refuse_slow_matmuls
+from ..records import lookup
+from .fusion import fuse
+
+_STOCK = {"llvm": cpu_generic.pipeline, "cuda": cuda.pipeline, "rocm": rocm.pipeline}
+
+
+class DlightRule(dlight.ScheduleRule):
+    """Schedules matmuls of 8-bit operands, and elementwise work on narrow floats. List it first."""
+
+    def __init__(self) -> None:
+        self._sources: lookup.Sources = lookup.sources
+
+    def apply(self, func: tirx.PrimFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
+        matmul = recognize(normalize(func))
+        if not (matmul and min(tvm.DataType(x.dtype).bits for x in (matmul.a, matmul.b)) <= 8):
+            if not formats_in(func):
+                return None
+            if target.kind.name != "llvm":
+                refuse_slow_matmuls(func)
+                # dlight spreads a reduction over threads, and we do not. But it inlines a pool's padding.
+                if any(stage.reduction_axes for stage in plain_stages(func)) and not pool_paddings(func):
+                    return None
+        (done,) = tir.scheduled_with_choices(func, target, self._sources)[0].functions.values()
+        symbol = func.attrs.get("global_symbol")
+        done = done if symbol else done.without_attr("global_symbol")
+        return s_tir.Schedule(tvm.IRModule({"main": done}), enable_check=False)
+
+
+def scheduled(mod: tvm.IRModule, target: Target, sources: lookup.Sources = lookup.sources) -> tvm.IRModule:
+    """Ready for the VM's code generator."""
+    t, stock = relax.transform, _STOCK[target.kind.name]
+    rule = DlightRule()
+    rule._sources = sources
+    passes = [
+        *stock.library_dispatch_passes(target),
+        *(t.LegalizeOps(), t.AnnotateTIROpPattern(), t.FuseOps(), t.FuseTIR()),
+        dlight.ApplyDefaultSchedule(rule),
+        *stock.legalize_passes(target)[-1:] * (target.kind.name != "llvm"),  # dlight's own rules
+        *stock.dataflow_lower_passes(target),
+        *stock.finalize_passes(target),
+    ]
+    with target:
+        return tvm.transform.Sequential(passes)(fuse(t.DecomposeOpsForInference()(mod), target, sources))
+
+
+def compile(mod: tvm.IRModule, target: Target) -> relax.VMExecutable:
+    program, built = _built(build.build, mod, target)
+    attributes = dict(mod.attrs or {})
+    external, constants = attributes.get("external_mods", []), attributes.get("const_name_to_constant", {})
+    library = built.module if built else None
+    return relax.VMExecutable(relax._ffi_api.VMLink(program, target, library, external, dict(constants)))
+
+
+def assembly(mod: tvm.IRModule, target: Target) -> str:
+    return _built(build.assembly, mod, target)[1] or ""
+
+
+def _built(make: Callable[[tvm.IRModule, Target], Any], mod: tvm.IRModule, target: Target) -> tuple[Any, Any]:
+    """The VM's program, and its kernels. `relax.build` would not have the device compiler check them."""
+
+    def attempt(sources: lookup.Sources) -> tuple[Any, Any]:
+        program = relax.ExecBuilder()
+        kernels = vm_build._filter_tir(vm_build._vmcodegen(program, scheduled(mod, target, sources)))
+        return program, None if kernels is None else make(kernels, target)
+
+    try:
+        return attempt(lookup.sources)
+    except Error as error:  # a record may come from another epilogue, and must never stop a build
+        result = attempt(tuple)
+        message = f"used the heuristic, since a tuning record does not build: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        return result

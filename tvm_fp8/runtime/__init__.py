@@ -1,0 +1,1 @@
+"""What running a kernel takes: arrays and streams, the kernel cache, and worker processes."""
