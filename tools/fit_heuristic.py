@@ -19,6 +19,7 @@ from tvm_fp8.bench.modes import spec_for
 from tvm_fp8.kernels.gemm import gemm_func
 from tvm_fp8.match.matmul import recognize
 from tvm_fp8.schedule import TileConfig
+from tvm_fp8.schedule.aliases import ALIASES
 from tvm_fp8.schedule.family import stacked
 from tvm_fp8.schedule.hopper_cost import WEIGHTS, Weights, microseconds
 
@@ -32,27 +33,30 @@ def read(path):
     with gzip.open(path, "rt", newline="") as file:
         for row in csv.DictReader(file):
             rows[(row["run"], row["mode"], *(int(row[x]) for x in ("groups", "M", "N", "K")))].append(row)
-    contests = []
+    sweeps = []
     for (_, mode, groups, *shape), timed in rows.items():
         spec = spec_for(mode if groups == 1 else "block", *shape)
         spec = spec if groups == 1 else replace(spec, grouping=mode, groups=groups)
-        configs = [TileConfig(**{x.name: int(row[x.name]) for x in fields(TileConfig)}) for row in timed]
-        contests.append(
+        configs = [
+            TileConfig(**{x.name: int(row[ALIASES.get(x.name, x.name)]) for x in fields(TileConfig)})
+            for row in timed
+        ]
+        sweeps.append(
             (recognize(gemm_func(spec)), configs, np.array([float(x["microseconds"]) for x in timed]))
         )
-    return contests
+    return sweeps
 
 
 def predicted(matmul, configs, weights):
     return microseconds(matmul, stacked(configs), MULTIPROCESSORS, weights)
 
 
-def fit(contests):
+def fit(sweeps):
     start = np.log(astuple(WEIGHTS))
 
     def residuals(logs):
         weights, parts = Weights(*np.exp(logs)), [0.01 * (logs - start)]
-        for matmul, configs, times in contests:
+        for matmul, configs, times in sweeps:
             errors = np.log(predicted(matmul, configs, weights) / times)
             importance = (times.min() / times) ** 3  # what matters is the order among the fastest
             shared = np.average(errors, weights=importance)
@@ -67,10 +71,10 @@ def fit(contests):
 
 
 def main():
-    contests = read(sys.argv[1])
-    fitted = fit(contests)
+    sweeps = read(sys.argv[1])
+    fitted = fit(sweeps)
     for name, weights in (("now", WEIGHTS), ("fitted", fitted)):
-        shares = [times.min() / times[predicted(*problem, weights).argmin()] for *problem, times in contests]
+        shares = [times.min() / times[predicted(*problem, weights).argmin()] for *problem, times in sweeps]
         print(
             f"{name}: the pick has {np.mean(shares):.1%} of the best timed speed, at worst {min(shares):.0%}"
         )

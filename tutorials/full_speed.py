@@ -92,7 +92,9 @@ def main():
         "multicast in pairs": by_hand(matmul(size)),
         # The same from a config. It also pads ragged shapes, stages scales and promotes precise sums.
         "precise, from a TileConfig": schedule_matmul(
-            matmul(size, "precise"), "sm_90a", TileConfig(n=128, waves=2, cluster=2, across=True, unroll=4)
+            matmul(size, "precise"),
+            "sm_90a",
+            TileConfig(n=128, m_repeats=2, cluster=2, across=True, unroll=4),
         ).mod,
         "precise, with no schedule": matmul(size, "precise"),
     }

@@ -26,8 +26,8 @@ def test_a_run_writes_a_table_json_and_a_chart(capsys, tmp_path):
 
 @pytest.mark.parametrize("value", [0, np.nan])
 def test_a_wrong_result_fails_the_run_and_is_not_timed(capsys, monkeypatch, tmp_path, value):
-    contest, wrong = basic.contest, Candidate(lambda _: np.full((16, 128), value))
-    monkeypatch.setattr(basic, "contest", lambda case: replace(contest(case), ours=wrong))
+    setup, wrong = basic.setup, Candidate(lambda _: np.full((16, 128), value))
+    monkeypatch.setattr(basic, "setup", lambda case: replace(setup(case), ours=wrong))
     assert cli.main(f"bench basic --mode block --shape 16x128x256 --json {tmp_path}/out.json".split()) == 1
     assert "FAILED: the result is wrong" in capsys.readouterr().out
     document = json.loads((tmp_path / "out.json").read_text())
@@ -35,9 +35,9 @@ def test_a_wrong_result_fails_the_run_and_is_not_timed(capsys, monkeypatch, tmp_
 
 
 def test_a_peer_that_is_absent_or_wrong_is_skipped_with_the_reason(monkeypatch):
-    contest = basic.contest
+    setup = basic.setup
     peers = {"absent": Candidate(lambda _: __import__("no_such_peer")), "wrong": Candidate(lambda _: 0)}
-    monkeypatch.setattr(basic, "contest", lambda case: replace(contest(case), peers=peers))
+    monkeypatch.setattr(basic, "setup", lambda case: replace(setup(case), peers=peers))
     result = measure(SMALL)
     assert result.speedup is None
     assert "no_such_peer" in result.skipped["absent"] and "wrong by" in result.skipped["wrong"]
@@ -95,10 +95,8 @@ def test_random_shapes_follow_their_seed_and_keep_their_bounds():
 
 
 def test_apart_every_candidate_has_the_other_kernel_after_each_launch(monkeypatch):
-    contest, calls = basic.contest, []
-    monkeypatch.setattr(
-        basic, "contest", lambda case: replace(contest(case), between=lambda: calls.append(1))
-    )
+    setup, calls = basic.setup, []
+    monkeypatch.setattr(basic, "setup", lambda case: replace(setup(case), between=lambda: calls.append(1)))
     result = measure(SMALL)
     assert set(result.apart) == {"tvm_fp8", *result.peers}
     assert len(calls) >= len(result.apart) * timing.ROUNDS

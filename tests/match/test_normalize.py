@@ -41,7 +41,7 @@ def test_is_recognised_with_narrow_operands(name):
     found = recognize(normal)
     assert "8" in found.b.dtype and found.a.dtype != F32
     assert found.scale_block == spelling.scale_block
-    assert spelling.tails in (None, len(found.tail))
+    assert spelling.epilogues in (None, len(found.epilogue.elementwise))
     assert normalize(normal).same_as(normal)
 
 

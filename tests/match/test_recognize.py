@@ -33,7 +33,13 @@ def test_describes_a_plain_matmul():
             lambda a, b, i, j, k: f32(b[k, j]) * f32(a[i, k]), shapes=((M, K), (K, N)), dtypes=(E4M3, E5M2)
         ).func
     )
-    assert (found.rows, found.columns, found.depth, found.batch, found.tail) == (M, N, K, (), ())
+    assert (found.rows, found.columns, found.depth, found.batch, found.epilogue.elementwise) == (
+        M,
+        N,
+        K,
+        (),
+        (),
+    )
     assert (found.a.dtype, found.a.in_place, found.a.read_index) == (E4M3, True, 1)
     assert (found.b.dtype, found.b.in_place, found.b.read_index) == (E5M2, False, 0)
     assert (found.accumulate, found.out_dtype, found.scale_block) == ("precise", F32, None)
@@ -76,18 +82,18 @@ def test_goes_by_structure_and_not_by_name():
     assert found.product.block.name_hint == "softmax"
 
 
-def test_the_tail_ends_where_a_value_is_needed_elsewhere():
+def test_the_epilogue_ends_where_a_value_is_needed_elsewhere():
     a, b = tensor(M, K), tensor(N, K)
     c = matmul(a, b)
     first = te.compute((M, N), lambda i, j: c[i, j] + 1, "first")
     second = te.compute((M, N), lambda i, j: first[i, j] * 2, "second")
 
-    def tail(*outputs):
-        return [stage.block.name_hint for stage in recognize(func(a, b, *outputs)).tail]
+    def epilogue(*outputs):
+        return [stage.block.name_hint for stage in recognize(func(a, b, *outputs)).epilogue.elementwise]
 
-    assert tail(second) == ["first", "second"]
-    assert tail(first, second) == ["first"]
-    assert tail(c, second) == []
+    assert epilogue(second) == ["first", "second"]
+    assert epilogue(first, second) == ["first"]
+    assert epilogue(c, second) == []
 
 
 @pytest.mark.parametrize(
@@ -99,10 +105,10 @@ def test_the_tail_ends_where_a_value_is_needed_elsewhere():
         ((M, M), lambda c, i, j: c[i, M - 1 - j]),
     ],
 )
-def test_a_consumer_that_is_not_elementwise_is_no_tail(shape, consumer):
+def test_a_consumer_that_is_not_elementwise_is_no_epilogue(shape, consumer):
     a, b = tensor(M, K), tensor(M, K)
     c = matmul(a, b)
-    assert recognize(func(a, b, te.compute(shape, lambda i, j: consumer(c, i, j)))).tail == ()
+    assert recognize(func(a, b, te.compute(shape, lambda i, j: consumer(c, i, j)))).epilogue.elementwise == ()
 
 
 def test_finds_the_next_matmul_once_one_is_scheduled():

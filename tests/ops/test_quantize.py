@@ -47,11 +47,11 @@ def largest(sizes, block):
 @np.errstate(all="ignore")
 def oracle(x, dtype=E4M3, block=None, power_of_two=False):
     x, top = x.astype("float32"), np.float32(ml_dtypes.finfo(dtype).max)
-    peak = largest(np.where(np.isfinite(x), abs(x), np.float32(np.nan if dtype in SUB_BYTE else 0)), block)
-    scale = np.maximum(peak / top, np.float32(2.0**-126))
+    amax = largest(np.where(np.isfinite(x), abs(x), np.float32(np.nan if dtype in SUB_BYTE else 0)), block)
+    scale = np.maximum(amax / top, np.float32(2.0**-126))
     if power_of_two or block == MX:
         scale = 2 ** np.ceil(np.log2(scale.astype("float64")))
-    scale = np.where(peak == 0, 1, scale).astype("float32")
+    scale = np.where(amax == 0, 1, scale).astype("float32")
     quotient = np.clip(x / spread(scale, x.shape, block), -top, top)
     if dtype in SUB_BYTE:
         quotient = np.where(np.isnan(quotient), top, quotient)
@@ -171,10 +171,10 @@ def test_quotients_near_ties_at_every_exponent(place, dtype):
     random, top = np.random.default_rng(0), float(ml_dtypes.finfo(dtype).max)
     grid = np.arange(128, dtype="uint8").view(dtype).astype("float64")
     ties = ((grid[1:] + grid[:-1]) / 2)[grid[1:] <= top]
-    peaks = (2 ** random.uniform(-149, 127.9, (4096, 1))).astype("float32")
-    x = (random.choice(ties, (4096, 128)) * (peaks / np.float32(top))).astype("float32")
+    maxima = (2 ** random.uniform(-149, 127.9, (4096, 1))).astype("float32")
+    x = (random.choice(ties, (4096, 128)) * (maxima / np.float32(top))).astype("float32")
     x = (x.view("int32") + random.integers(0, 2, x.shape, "int32")).view("float32")
-    x[:, :1] = peaks
+    x[:, :1] = maxima
     check(place, x * random.choice(np.float32([-1, 1]), x.shape), dtype, (1, 128))
 
 

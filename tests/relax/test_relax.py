@@ -137,7 +137,7 @@ def test_dequantization_moves_behind_the_product(target, body):
 
 
 @on_each_target
-def test_a_tail_stops_at_a_value_that_is_needed_elsewhere(target):
+def test_an_epilogue_stops_at_a_value_that_is_needed_elsewhere(target):
     weight = integers(K, N)  # a constant, and (K, N)
 
     def body(a, residual):
@@ -152,7 +152,7 @@ def test_a_tail_stops_at_a_value_that_is_needed_elsewhere(target):
     np.testing.assert_array_equal(result, np.clip(y, -9, 9) - y.max(-1, keepdims=True))
 
 
-def test_a_tail_goes_on_through_a_reshape():
+def test_an_epilogue_goes_on_through_a_reshape():
     def body(a, w, bias):  # as the torch frontend writes a linear layer
         y = R.linear(R.reshape(a, (6, K)), w, bias, "float32")
         return R.nn.relu(R.reshape(y, (2, 3, N))) - bias

@@ -53,7 +53,7 @@ def test_every_code(name):
 
 
 def test_a_gate_and_its_quantizer(monkeypatch):
-    """Two accumulators share a slot of tensor memory, and each row's peak crosses lanes."""
+    """Two accumulators share a slot of tensor memory, and each row's amax crosses lanes."""
 
     def plain_sigmoid(call):  # the simulator takes no inline CUDA
         return 1 / (1 + tirx.exp(-call.args[0])) if op_name(call).endswith(".sigmoid") else call

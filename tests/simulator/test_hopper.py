@@ -21,7 +21,10 @@ CASES = {
         spec(n=72, **FAST, **ROWS, **BF16),
         replace(SMALL, warpgroups=1, cluster=2, ping_pong=True),
     ),
-    "rotated": (spec(n=136, scale_a="1x128", scale_b="1x128", **BF16), replace(SMALL, wide=2, cluster=2)),
+    "rotated": (
+        spec(n=136, scale_a="1x128", scale_b="1x128", **BF16),
+        replace(SMALL, n_repeats=2, cluster=2),
+    ),
     "split_k": (spec(n=64, k=1168, **ROWS), replace(SMALL, n=16, warpgroups=1, swap=True, split_k=2)),
     "one_row": (spec(n=136, k=272, m=1), TileConfig(n=8, warpgroups=1, stages=20, swap=True)),
     "contiguous": (spec(n=64, grouping="contiguous", groups=3, **BLOCKS, **BF16), SMALL),

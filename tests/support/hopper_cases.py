@@ -14,7 +14,10 @@ CASES = {
     "fast": (spec(**FAST), TileConfig(n=256, cluster=2)),
     "held_panels": (spec(**DEEP, **FAST, **ROWS, **BF16, bias="bfloat16"), TileConfig(n=256, cluster=2)),
     "mixed_panels": (spec(**DEEP, **FAST, **BF16), TileConfig(n=248, cluster=2, across=True, band=3)),
-    "precise_waves": (spec(**DEEP, **ROWS, out_dtype="float16"), TileConfig(waves=2, cluster=2, unroll=2)),
+    "precise_waves": (
+        spec(**DEEP, **ROWS, out_dtype="float16"),
+        TileConfig(m_repeats=2, cluster=2, unroll=2),
+    ),
     "three_warpgroups": (spec(scale_a="tensor", scale_b="tensor"), TileConfig(n=120, warpgroups=3)),
     "fp8_out": (spec(n=208, **ROWS, a_dtype=E5M2, out_dtype=E4M3), TileConfig(n=112)),
     "unaligned_out": (spec(n=201, **BF16, bias="float32"), TileConfig(n=40, warpgroups=1)),
@@ -23,17 +26,17 @@ CASES = {
     "static_small": (spec(n=40, m=20, **BLOCKS), TileConfig(cluster=2)),
     "blocks": (
         spec(**DEEP, **BLOCKS, **BF16),
-        TileConfig(waves=2, stages=3, cluster=2, across=True, unroll=4),
+        TileConfig(m_repeats=2, stages=3, cluster=2, across=True, unroll=4),
     ),
     "blocks_192": (spec(n=520, **BLOCKS), TileConfig(n=192, cluster=2)),
     "blocks_176": (spec(n=1500, **BLOCKS), TileConfig(n=176, cluster=2, across=True)),
     "blocks_192_by_four": (spec(n=1500, **BLOCKS), TileConfig(n=192, cluster=4, across=True)),
-    "wide": (spec(n=600, **BLOCKS, **BF16), TileConfig(wide=2, cluster=4, across=True, unroll=4)),
-    "wide_precise": (spec(n=300, **ROWS), TileConfig(n=96, wide=2)),
+    "wide": (spec(n=600, **BLOCKS, **BF16), TileConfig(n_repeats=2, cluster=4, across=True, unroll=4)),
+    "wide_precise": (spec(n=300, **ROWS), TileConfig(n=96, n_repeats=2)),
     "blocks_both_sides": (spec(scale_a="1x128", scale_b="1x128"), TileConfig(n=96)),
     "rotated_both_sides": (
         spec(**DEEP, scale_a="1x128", scale_b="1x128"),
-        TileConfig(n=48, wide=2, stages=2),
+        TileConfig(n=48, n_repeats=2, stages=2),
     ),
     "rotated_held": (spec(**DEEP, **BLOCKS, **BF16), TileConfig(warpgroups=1, stages=8, unroll=2)),
     "swapped": (spec(**ROWS, **BF16, b_dtype=E5M2, bias="float32"), NARROW),
@@ -41,10 +44,10 @@ CASES = {
     "swapped_blocks": (spec(**BLOCKS), replace(NARROW, n=32, warpgroups=2, cluster=2)),
     "split_k": (spec(k=1168, **FAST, **ROWS, **BF16), TileConfig(split_k=4)),
     "split_k_few_owners": (spec(k=1168, **ROWS), replace(NARROW, split_k=3)),
-    "split_k_blocks": (spec(**BLOCKS), replace(NARROW, n=64, waves=2, split_k=2)),
+    "split_k_blocks": (spec(**BLOCKS), replace(NARROW, n=64, m_repeats=2, split_k=2)),
     "ping_pong": (
         spec(**DEEP, **FAST, **ROWS, **BF16),
-        replace(PING_PONG, n=176, waves=2, stages=5, cluster=2),
+        replace(PING_PONG, n=176, m_repeats=2, stages=5, cluster=2),
     ),
     "ping_pong_shallow": (spec(n=2120, k=16, **FAST, bias="float32"), replace(PING_PONG, n=40, stages=3)),
     "ping_pong_groups": (
@@ -54,7 +57,10 @@ CASES = {
     "batched": (spec(grouping="batched", groups=3, **ROWS), TileConfig(n=64, split_k=2)),
     "masked": (spec(grouping="masked", groups=4, **BLOCKS, **BF16), TileConfig(cluster=2, across=True)),
     "masked_swapped": (spec(grouping="masked", groups=4, **ROWS), NARROW),
-    "contiguous": (spec(grouping="contiguous", groups=5, **BLOCKS, **BF16), TileConfig(waves=2, stages=3)),
+    "contiguous": (
+        spec(grouping="contiguous", groups=5, **BLOCKS, **BF16),
+        TileConfig(m_repeats=2, stages=3),
+    ),
     "contiguous_held": (
         spec(**DEEP, grouping="contiguous", groups=4, **ROWS, **FAST, **BF16),
         TileConfig(n=256),

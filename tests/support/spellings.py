@@ -22,7 +22,7 @@ class Spelling:
     func: tirx.PrimFunc
     meaning: Any  # from the arguments before the call, in float64, to the last one or ones
     scale_block: int | None = None
-    tails: int | None = None  # the stages that are fused after the sum
+    epilogues: int | None = None  # the stages that are fused after the sum
 
     def check(self, target="llvm"):
         """Narrow inputs are small integers and the others powers of two, so every result is exact."""
@@ -127,7 +127,7 @@ SPELLINGS |= {
         lambda a, b, sa, sb, i, j, k: sb[j] * f32(b[j, k]) * 0.5 * (f32(a[i, k]) / sa[()]),
         lambda a, b, sa, sb, _: plain(a, b) * sb / sa / 2,
         ((M, K), (N, K), (), (N,)),
-        tails=1,
+        epilogues=1,
     ),
     "scales_1x128_by_128x128": lambda: _block_scaled((1, 128), (128, 128)),
     "scales_1x128_symbolic_m": lambda: _block_scaled((1, 128), (1, 128), 256, te.var("m", "int64")),
@@ -196,7 +196,7 @@ def dequantized_then_multiplied():
         product = plain(a * blocks(sa, a.shape, (1, 128)), b * blocks(sb, b.shape, (128, 128)))
         return np.maximum(product + bias, 0)
 
-    return Spelling(func(a, b, sa, sb, bias, out), meaning, 128, tails=1)
+    return Spelling(func(a, b, sa, sb, bias, out), meaning, 128, epilogues=1)
 
 
 @spelling
@@ -243,7 +243,7 @@ def zeroed_in_a_nest_of_its_own():
                 vk, vj, vi = T.axis.remap("RSS", [k, j, i])
                 c[vi, vj] = T.Cast(F32, b[vj, vk]) * T.Cast(F32, a[vi, vk]) + c[vi, vj]
 
-    return Spelling(main, plain, tails=0)
+    return Spelling(main, plain, epilogues=0)
 
 
 @spelling
@@ -263,7 +263,7 @@ def three_blocks_in_one_nest():
                 vi, vj = T.axis.remap("SS", [i, j])
                 c[vi, vj] = T.max(c[vi, vj], T.float32(0))
 
-    return Spelling(main, lambda a, b, bias, _: np.maximum(bias - plain(a, b), 0), tails=2)
+    return Spelling(main, lambda a, b, bias, _: np.maximum(bias - plain(a, b), 0), epilogues=2)
 
 
 @spelling
@@ -281,7 +281,7 @@ def updated_in_place():
                 vi, vj = T.axis.remap("SS", [i, j])
                 c[vi, vj] *= T.float32(2)
 
-    return Spelling(main, lambda a, b, _: 2 * plain(a, b), tails=1)
+    return Spelling(main, lambda a, b, _: 2 * plain(a, b), epilogues=1)
 
 
 @spelling
@@ -322,7 +322,7 @@ def bare_loops():
             w = T.Cast(F32, b[j, k])
             c[i, j] += T.Cast(F32, a[i, k]) * w
 
-    return Spelling(main, plain, tails=0)
+    return Spelling(main, plain, epilogues=0)
 
 
 @spelling
@@ -343,7 +343,7 @@ def bare_loops_with_local_sums():
                 total += partial * sa[i, block]
             c[i, j] = T.Cast(BF16, total)
 
-    return Spelling(main, _by_rows_of_128, 128, tails=1)
+    return Spelling(main, _by_rows_of_128, 128, epilogues=1)
 
 
 @spelling
@@ -371,12 +371,12 @@ def two_outputs():
     doubled = te.compute((M, N), lambda i, j: c[i, j] * 2)
     flipped = te.compute((N, M), lambda j, i: (doubled[i, j] + 1).astype(BF16))
     return Spelling(
-        func(a, b, doubled, flipped), lambda a, b, *_: (2 * plain(a, b), 2 * plain(b, a) + 1), tails=1
+        func(a, b, doubled, flipped), lambda a, b, *_: (2 * plain(a, b), 2 * plain(b, a) + 1), epilogues=1
     )
 
 
 @spelling
-def a_tail_that_forks_and_joins():
+def a_epilogue_that_forks_and_joins():
     a, b, residual = tensor(M, K), tensor(N, K), tensor(M, N, dtype=BF16)
     c = matmul(a, b, "relu")
     left = te.compute((M, N), lambda i, j: te.max(c[i, j], 0.0), "matmul")
@@ -385,7 +385,7 @@ def a_tail_that_forks_and_joins():
     return Spelling(
         func(a, b, residual, out),
         lambda a, b, r, _: (np.maximum(plain(a, b), 0) * (plain(a, b) + r)).T,
-        tails=3,
+        epilogues=3,
     )
 
 
@@ -396,18 +396,20 @@ def consumers_that_are_not_elementwise():
     sums = summed((M,), N, lambda i, j: c[i, j])
     out = te.compute((M, N), lambda i, j: c[i, N - 1 - j] - sums[i])
     return Spelling(
-        func(a, b, out), lambda a, b, _: plain(a, b)[:, ::-1] - plain(a, b).sum(1)[:, None], tails=0
+        func(a, b, out), lambda a, b, _: plain(a, b)[:, ::-1] - plain(a, b).sum(1)[:, None], epilogues=0
     )
 
 
 @spelling
 def scales_found_in_the_same_function():
     x, b, k = tensor(M, K, dtype=F32), tensor(N, K), te.reduce_axis((0, K))
-    peak = te.compute((M,), lambda i: te.max(x[i, k], k))
-    scale = te.compute((M,), lambda i: peak[i] / 4)
+    amax = te.compute((M,), lambda i: te.max(x[i, k], k))
+    scale = te.compute((M,), lambda i: amax[i] / 4)
     q = te.compute((M, K), lambda i, k: (x[i, k] / scale[i]).astype(E4M3))
     return Spelling(
-        func(x, b, summed((M, N), K, lambda i, j, k: f32(q[i, k]) * scale[i] * f32(b[j, k]))), plain, tails=1
+        func(x, b, summed((M, N), K, lambda i, j, k: f32(q[i, k]) * scale[i] * f32(b[j, k]))),
+        plain,
+        epilogues=1,
     )
 
 
@@ -417,12 +419,12 @@ def two_matmuls_in_a_row():
     c = matmul(a, b)
     hidden = te.compute((M, N), lambda i, j: te.min(te.max(c[i, j], 0.0), 3.0).astype(E4M3))
     out = summed((M, 48), N, lambda i, j, k: hidden[i, k].astype("float16") * w[j, k].astype("float16"))
-    return Spelling(func(a, b, w, out), lambda a, b, w, _: plain(np.clip(plain(a, b), 0, 3), w), tails=1)
+    return Spelling(func(a, b, w, out), lambda a, b, w, _: plain(np.clip(plain(a, b), 0, 3), w), epilogues=1)
 
 
 @spelling
-def two_matmuls_into_one_tail():
+def two_matmuls_into_one_epilogue():
     a, b, w = tensor(M, K), tensor(N, K), tensor(N, K)
     gate, up = matmul(a, b), matmul(a, w)
     out = te.compute((M, N), lambda i, j: gate[i, j] * up[i, j])
-    return Spelling(func(a, b, w, out), lambda a, b, w, _: plain(a, b) * plain(a, w), tails=0)
+    return Spelling(func(a, b, w, out), lambda a, b, w, _: plain(a, b) * plain(a, w), epilogues=0)

@@ -49,7 +49,7 @@ def toy_task(monkeypatch):
         space=lambda *_: TOYS,
         heuristic=lambda *_: Toy(8, 2),
         estimate=lambda _, toy, __: estimate(toy),
-        objection=None,
+        why_unfit=None,
         apply=lambda sch, matmul, _, target: cpu.apply(sch, matmul, cpu.heuristic(matmul, target), target),
     )
     monkeypatch.setattr(default, "FAMILIES", (family,))
@@ -110,7 +110,7 @@ def test_mutation_reaches_every_field_and_only_configs_that_fit(target):
         sch, fits = replay(ms.Mutator.apply(mutator, sch.trace))
         (record,) = annotations.records(stages.function(sch))
         assert fits and record.problem == space.problem and "precise" in record.problem.product
-        assert space.family.objection(space.matmul, record.config(space.family), space.target) is None
+        assert space.family.why_unfit(space.matmul, record.config(space.family), space.target) is None
         seen.append(space.index(record))
     assert len(set(seen)) > 15
 

@@ -11,7 +11,7 @@ from ..hardware import cuda_runtime
 from ..kernels.gemm import BLOCK
 from ..ops.gemm import gemm
 from ..ops.operands import scale_shapes
-from .case import Candidate, Case, Contest
+from .case import Candidate, Case, Setup
 from .modes import MODES
 from .shapes import GROUPS, Shapes, gemm_cases, traffic
 
@@ -30,7 +30,7 @@ def cases(chosen: Shapes) -> list[Case]:
     return gemm_cases("basic", GROUPS if cuda_runtime.device(0) else _CPU_GROUPS, chosen)
 
 
-def contest(case: Case) -> Contest:
+def setup(case: Case) -> Setup:
     (m, n, k), (*kinds, accumulate) = case.shape, MODES[case.mode]
     gpu, random = cuda_runtime.device(0), np.random.default_rng(0)
     table = random.standard_normal(_TABLE).astype("float8_e4m3fn")
@@ -53,7 +53,7 @@ def contest(case: Case) -> Contest:
         return np.asarray(out.numpy() if gpu else out)[rows].astype("float64")
 
     numpy = Candidate(lambda x: np.matmul(*factors(x, np.s_[:], "float32")).astype("bfloat16"), read)
-    return Contest(
+    return Setup(
         operands=operands,
         expected=lambda x: np.matmul(*factors(x, rows, "float64")),
         ours=Candidate(lambda x: gemm(*x.device[:-1], accumulate=accumulate, out=x.device[-1]), read),

@@ -15,15 +15,15 @@ OURS = "tvm_fp8"
 
 @dataclass(frozen=True)
 class Case:
-    suite: str  # the module beside this one whose `contest(case)` sets it up
+    suite: str  # the module beside this one whose `setup(case)` sets it up
     mode: str
     group: str
     shape: tuple[int, ...]
     records: bool = True  # whether our kernels may use tuning records
 
-    def contest(self) -> "Contest":
-        contest: Contest = import_module(f"{__package__}.{self.suite}").contest(self)
-        return contest
+    def setup(self) -> "Setup":
+        setup: Setup = import_module(f"{__package__}.{self.suite}").setup(self)
+        return setup
 
     def __str__(self) -> str:
         return f"{self.suite} {self.mode} {'x'.join(map(str, self.shape))}"
@@ -32,13 +32,13 @@ class Case:
 @dataclass(frozen=True)
 class Candidate:
     run: Callable[[Any], Any]  # on one set of operands
-    # From the operands and run's result to what `Contest.expected` gives. None: there is nothing to check.
+    # From the operands and run's result to what `Setup.expected` gives. None: there is nothing to check.
     read: Callable[[Any, Any], Any] | None = lambda operands, result: result
     compiles: bool = False  # on its first run, into a cache on disk: worth doing in another process
 
 
 @dataclass(frozen=True)
-class Contest:
+class Setup:
     operands: Callable[[], Any]  # a fresh random set
     expected: Callable[[Any], Any]
     ours: Candidate
@@ -88,30 +88,30 @@ def measure(case: Case, with_peers: bool = True) -> Result:
 
 
 def _measure(case: Case, with_peers: bool) -> Result:
-    contest = case.contest()
-    sets = [contest.operands() for _ in range(timing.set_count(contest.nbytes) if contest.on_gpu else 1)]
-    turns = timing.rotation(sets, contest.flops) if contest.on_gpu else sets
-    expected = contest.expected(sets[0])
+    setup = case.setup()
+    sets = [setup.operands() for _ in range(timing.set_count(setup.nbytes) if setup.on_gpu else 1)]
+    turns = timing.rotation(sets, setup.flops) if setup.on_gpu else sets
+    expected = setup.expected(sets[0])
 
     def checked(candidate: Candidate) -> tuple[float, list[timing.Replay]]:
         result, error = candidate.run(sets[0]), 0.0
         if candidate.read is not None:
             error = float(abs(candidate.read(sets[0], result) - expected).max() / abs(expected).max())
-        if not error <= contest.tolerance:
+        if not error <= setup.tolerance:
             raise Error(f"the result is wrong by {error:.2g} of its largest value")
         # Relax's pool cannot grow during a capture, and its machine holds one result while it makes the next.
         del result
         candidate.run(sets[0])
         launches = [functools.partial(candidate.run, operands) for operands in turns]
-        replays = [contest.replay(launches)]
-        if between := contest.between:
+        replays = [setup.replay(launches)]
+        if between := setup.between:
             between()
-            replays.append(contest.replay([functools.partial(_both, x, between) for x in launches]))
+            replays.append(setup.replay([functools.partial(_both, x, between) for x in launches]))
         return error, replays
 
-    error, ours = checked(contest.ours)
+    error, ours = checked(setup.ours)
     replays, skipped = {OURS: ours}, {}
-    for name, peer in contest.peers.items() if with_peers else ():
+    for name, peer in setup.peers.items() if with_peers else ():
         try:
             replays[name] = checked(peer)[1]
         except Exception as refusal:  # a peer may refuse a shape or a card in any way
@@ -119,7 +119,7 @@ def _measure(case: Case, with_peers: bool) -> Result:
     seconds, *apart = (
         timing.compare(dict(zip(replays, x, strict=True))) for x in zip(*replays.values(), strict=True)
     )
-    return Result(case, contest.flops, contest.nbytes, error, seconds.pop(OURS), seconds, skipped, *apart)
+    return Result(case, setup.flops, setup.nbytes, error, seconds.pop(OURS), seconds, skipped, *apart)
 
 
 def _both(first: timing.Launch, second: timing.Launch) -> None:

@@ -12,7 +12,7 @@ from tvm import te
 from ..api.compile import compile
 from ..hardware.formats import E4M3
 from ..hardware.targets import local_gpu
-from .case import Candidate, Case, Contest
+from .case import Candidate, Case, Setup
 from .shapes import Shapes
 from .tensors import DEVICE, normal
 
@@ -44,7 +44,7 @@ def cases(chosen: Shapes) -> list[Case]:
     ]
 
 
-def contest(case: Case) -> Contest:
+def setup(case: Case) -> Setup:
     operation, size = _OPERATIONS[case.mode], math.prod(case.shape)
     nbytes = size * sum(dtype.itemsize for dtype in (*operation.inputs, operation.output))
 
@@ -73,7 +73,7 @@ def contest(case: Case) -> Contest:
         },
         "torch": {"torch": Candidate(with_torch, result)},
     }
-    return Contest(
+    return Setup(
         operands=operands,
         expected=lambda tensors: operation.peer(*tensors[:-1]).to(operation.output).float(),
         ours=Candidate(ours, result),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..ops.gemm import gemm
-from .case import Candidate, Case, Contest
+from .case import Candidate, Case, Setup
 from .modes import MODES
 from .shapes import GROUPS, SWEEP, Shapes, gemm_cases, random_shapes, traffic
 from .tensors import Operands, gemm_peers, small_kernel
@@ -19,9 +19,9 @@ def unlisted_cases(seed: int) -> list[Case]:
     return gemm_cases("gemm", {"sweep": SWEEP}, ()) + [replace(case, records=False) for case in drawn]
 
 
-def contest(case: Case) -> Contest:
+def setup(case: Case) -> Setup:
     m, n, k = case.shape
-    return Contest(
+    return Setup(
         operands=lambda: Operands.random(case.mode, (m, k), (n, k)),
         expected=Operands.product,
         ours=Candidate(lambda x: gemm(*x, accumulate=MODES[case.mode][2])),

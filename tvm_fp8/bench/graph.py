@@ -10,7 +10,7 @@ from .. import timing
 from ..errors import Error
 from ..graph.cached import cached
 from ..ops.gemm import gemm
-from .case import Candidate, Case, Contest
+from .case import Candidate, Case, Setup
 from .shapes import Shapes
 from .tensors import DEVICE, normal
 
@@ -24,7 +24,7 @@ def cases(chosen: Shapes) -> list[Case]:
     return [Case("graph", "chain", "decode", shape) for shape in chosen or [(16, 512, 512)]]
 
 
-def contest(case: Case) -> Contest:
+def setup(case: Case) -> Setup:
     m, n, _ = case.shape
     # Each weight permutes the columns, so that the chain is exact in FP8.
     orders = [torch.randperm(n, device=DEVICE) for _ in range(_LENGTH)]
@@ -44,7 +44,7 @@ def contest(case: Case) -> Contest:
     def read(_: Any, y: Any) -> Any:
         return y.float()
 
-    return Contest(
+    return Setup(
         operands=lambda: x,
         expected=expected,
         ours=Candidate(cached(chain, "prebuilt"), read),

@@ -8,7 +8,7 @@ import torch
 
 from ..ir import ceil_div
 from ..ops.gemm import grouped_gemm
-from .case import Candidate, Case, Contest
+from .case import Candidate, Case, Setup
 from .shapes import Shapes, traffic
 from .tensors import DEVICE, Operands, deep_gemm, has_deep_gemm, widened
 
@@ -29,7 +29,7 @@ def cases(chosen: Shapes) -> list[Case]:
     return found
 
 
-def contest(case: Case) -> Contest:
+def setup(case: Case) -> Setup:
     groups, mean, n, k = case.shape
     draw, masked = random.Random(0), case.mode == "masked"
     counts = [max(round(mean * draw.uniform(1 - _SPREAD, 1 + _SPREAD)), 1) for _ in range(groups)]
@@ -57,7 +57,7 @@ def contest(case: Case) -> Contest:
         return out
 
     layout = {"counts": rows, "expected_rows": mean} if masked else {"offsets": rows}
-    return Contest(
+    return Setup(
         operands=lambda: Operands.random("block", a_shape, (groups, n, k)),
         expected=expected,
         ours=Candidate(lambda x: grouped_gemm(*x, **layout), read),

@@ -16,7 +16,7 @@ from ..ops.quantize import quantize
 from ..ops.weights import SQUARE
 from ..relax.linears import QuantizeLinears
 from ..torch.conversion import convert
-from .case import Candidate, Case, Contest
+from .case import Candidate, Case, Setup
 from .shapes import Shapes
 from .tensors import DEVICE, normal
 
@@ -34,10 +34,10 @@ def cases(chosen: Shapes) -> list[Case]:
     ]
 
 
-def contest(case: Case) -> Contest:
+def setup(case: Case) -> Setup:
     m, hidden, width = case.shape
     block = _TorchBlock(hidden, width).requires_grad_(False)
-    return Contest(
+    return Setup(
         operands=lambda: normal((m, width)),
         expected=lambda x: block(x).float(),
         ours=_THROUGH[case.mode](block),

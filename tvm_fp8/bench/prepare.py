@@ -21,10 +21,10 @@ def compile_ahead(cases: Sequence[Case], with_peers: bool) -> None:
     pending, jobs = [], {}
     with rehearsal() as kernels:
         for case in cases:
-            contest = case.contest()
+            setup = case.setup()
             with contextlib.suppress(Error), using_records(case.records):
-                contest.ours.run(contest.operands())
-            if with_peers and str(case) not in done and any(p.compiles for p in contest.peers.values()):
+                setup.ours.run(setup.operands())
+            if with_peers and str(case) not in done and any(p.compiles for p in setup.peers.values()):
                 pending.append(case)
     print(f"compiling for {len(cases)} cases on {precompile.cores()} cores", file=sys.stderr)
     with contextlib.ExitStack() as stack:
@@ -41,8 +41,8 @@ def compile_ahead(cases: Sequence[Case], with_peers: bool) -> None:
 
 
 def _run_peers(case: Case) -> None:
-    contest = case.contest()
-    operands = contest.operands()
-    for peer in contest.peers.values():
+    setup = case.setup()
+    operands = setup.operands()
+    for peer in setup.peers.values():
         if peer.compiles:
             peer.run(operands)

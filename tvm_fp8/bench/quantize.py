@@ -4,7 +4,7 @@ import torch
 
 import tvm_fp8
 
-from .case import Candidate, Case, Contest
+from .case import Candidate, Case, Setup
 from .shapes import Shapes
 from .tensors import normal, widened
 
@@ -17,7 +17,7 @@ def cases(chosen: Shapes) -> list[Case]:
     return [Case("quantize", mode, "activations", shape) for mode in _BLOCKS for shape in shapes]
 
 
-def contest(case: Case) -> Contest:
+def setup(case: Case) -> Setup:
     m, k = case.shape
     nbytes = m * k * (2 + 1)
 
@@ -25,7 +25,7 @@ def contest(case: Case) -> Contest:
         """Read once and written once, it is as many bytes."""
         return x.flatten()[: nbytes // 8 * 2].view(torch.float32)
 
-    return Contest(
+    return Setup(
         operands=lambda: normal((m, k)),
         expected=lambda x: x.float(),
         ours=Candidate(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..ops.swiglu import swiglu_gemm
-from .case import Candidate, Case, Contest
+from .case import Candidate, Case, Setup
 from .shapes import Shapes
 from .tensors import Operands, gemm_peers, widened
 
@@ -18,7 +18,7 @@ def cases(chosen: Shapes) -> list[Case]:
     return [Case("swiglu", _MODE, "prefill", shape) for shape in chosen or [(4096, 4096, 2048)]]
 
 
-def contest(case: Case) -> Contest:
+def setup(case: Case) -> Setup:
     m, n, k = case.shape
 
     def read(_: Operands, pair: tuple[Any, Any]) -> Any:
@@ -32,7 +32,7 @@ def contest(case: Case) -> Contest:
 
         return Candidate(run, read, compiles=True)
 
-    return Contest(
+    return Setup(
         operands=lambda: Operands.random(_MODE, (m, k), (n, k)),
         expected=lambda x: _swiglu(x.product()),
         ours=Candidate(lambda x: swiglu_gemm(*x), read),

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..ops.gemm import gemm
-from .case import Candidate, Case, Contest
+from .case import Candidate, Case, Setup
 from .shapes import GROUPS, Shapes
 from .tensors import DEVICE, normal
 
@@ -24,15 +24,15 @@ def cases(chosen: Shapes) -> list[Case]:
     ]
 
 
-def contest(case: Case) -> Contest:
+def setup(case: Case) -> Setup:
     return _int8(*case.shape) if case.mode == "int8" else _weight_only(*case.shape)
 
 
-def _int8(m: int, n: int, k: int) -> Contest:
+def _int8(m: int, n: int, k: int) -> Setup:
     def operands() -> list[Any]:
         return [torch.randint(-128, 128, (rows, k), dtype=torch.int8, device=DEVICE) for rows in (m, n)]
 
-    return Contest(
+    return Setup(
         operands=operands,
         expected=lambda x: x[0].double() @ x[1].double().T,
         ours=Candidate(lambda x: gemm(*x, out_dtype="int32")),
@@ -43,13 +43,13 @@ def _int8(m: int, n: int, k: int) -> Contest:
     )
 
 
-def _weight_only(m: int, n: int, k: int) -> Contest:
+def _weight_only(m: int, n: int, k: int) -> Setup:
     def operands() -> tuple[Any, ...]:
         """Activations, FP8 weights, their scales, and the same weights in BF16."""
         weights, scale = normal((n, k)).to(torch.float8_e4m3fn), torch.rand(n, device=DEVICE) + 0.5
         return normal((m, k)), weights, scale, (weights.float() * scale[:, None]).bfloat16()
 
-    return Contest(
+    return Setup(
         operands=operands,
         expected=lambda x: x[0].float() @ x[1].float().T * x[2],
         ours=Candidate(lambda x: gemm(x[0], x[1], None, x[2])),

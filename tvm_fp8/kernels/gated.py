@@ -1,11 +1,11 @@
-"""The definition of SwiGLU followed by 1x128 quantization, as the sequel of a matmul."""
+"""The definition of SwiGLU followed by 1x128 quantization, as the epilogue of a matmul."""
 
 from tvm import te, tirx
 
 from ..ir import Expr, Stmt, cast, ceil_div
 from ..ir.blocks import make_nest, plain_stages, root_block, with_nests
 from ..match.epilogue import QUANTIZER_BLOCK
-from .scaling import ScalingSpec, magnitude_key, scale_of_peak
+from .scaling import ScalingSpec, magnitude_key, scale_of_amax
 
 
 def quantized_swiglu(inputs: list[te.Tensor], halves: te.Tensor, dtype: str, pitch: int) -> tirx.PrimFunc:
@@ -22,14 +22,14 @@ def quantized_swiglu(inputs: list[te.Tensor], halves: te.Tensor, dtype: str, pit
 
     func = te.create_prim_func([*inputs, te.compute((rows, columns), swiglu, "gated")])
     *parameters, gated = func.params
-    peak = tirx.decl_buffer((rows, blocks), "uint32", "peak")
+    amax = tirx.decl_buffer((rows, blocks), "uint32", "amax")
     scale = tirx.decl_buffer((rows, blocks), "float32", "scale")
     out = tirx.decl_buffer((rows, columns), dtype, "out")
     scales = tirx.decl_buffer((blocks, ceil_div(rows, pitch) * pitch), "float32", "scales")
 
-    def raise_peak(i: Expr, block: Expr, within: Expr) -> Stmt:
+    def raise_amax(i: Expr, block: Expr, within: Expr) -> Stmt:
         key = magnitude_key(spec, gated[i, block * QUANTIZER_BLOCK + within])
-        return tirx.BufferStore(peak, tirx.max(peak[i, block], key), [i, block])
+        return tirx.BufferStore(amax, tirx.max(amax[i, block], key), [i, block])
 
     def quantize(i: Expr, j: Expr) -> Stmt:
         return tirx.BufferStore(
@@ -38,15 +38,15 @@ def quantized_swiglu(inputs: list[te.Tensor], halves: te.Tensor, dtype: str, pit
 
     nests = [
         *(stage.nest for stage in plain_stages(func)),
-        make_nest("peak", (rows, blocks), [QUANTIZER_BLOCK], raise_peak),
+        make_nest("amax", (rows, blocks), [QUANTIZER_BLOCK], raise_amax),
         make_nest(
             "scale",
             (rows, blocks),
             (),
-            lambda *at: tirx.BufferStore(scale, scale_of_peak(spec, peak[at]), at),
+            lambda *at: tirx.BufferStore(scale, scale_of_amax(spec, amax[at]), at),
         ),
         make_nest("scales", (rows, blocks), (), lambda i, j: tirx.BufferStore(scales, scale[i, j], [j, i])),
         make_nest("out", (rows, columns), (), quantize),
     ]
-    body = with_nests(func, nests, [*root_block(func).alloc_buffers, gated, peak, scale]).body
+    body = with_nests(func, nests, [*root_block(func).alloc_buffers, gated, amax, scale]).body
     return tirx.PrimFunc([*parameters, out, scales], body, attrs=func.attrs)

@@ -12,7 +12,7 @@ from ..hardware.formats import FORMATS, Specials
 from ..ir import Buffer, Expr, Stmt, all_of, cast, ceil_div, when
 from ..ir.blocks import make_nest, with_nests
 from ..legalize.values import from_bits, to_bits
-from ..schedule.blockwise import ELEMENTS, PEAK, RESULT
+from ..schedule.blockwise import AMAX, ELEMENTS, RESULT
 
 # Fields of a float32.
 _MANTISSA = 0x007F_FFFF
@@ -40,8 +40,8 @@ class ScalingSpec:
 def quantize_func(spec: ScalingSpec) -> tirx.PrimFunc:
     """`main(x, scales, q)`: finds each block's scale, and divides by it."""
     f = _Definition(spec, spec.wide)
-    peak = f.peak(f.temporary("uint32"))
-    scale = f.per_block("scale", f.temporary("float32"), lambda *at: scale_of_peak(spec, peak[at]))
+    amax = f.amax(f.temporary("uint32"))
+    scale = f.per_block("scale", f.temporary("float32"), lambda *at: scale_of_amax(spec, amax[at]))
     scales = f.per_block("scales", f.scales(), lambda *at: scale[at].astype(spec.scale_dtype))
     return f.function(scales, f.quotients(scale))
 
@@ -63,27 +63,27 @@ def dequantize_func(spec: ScalingSpec) -> tirx.PrimFunc:
 
 
 def peaks_func(spec: ScalingSpec) -> tirx.PrimFunc:
-    """`main(x, peaks)`: a uint32 for each block, which grows with its largest magnitude."""
+    """`main(x, maxima)`: a uint32 for each block, which grows with its largest magnitude."""
     f = _Definition(spec, spec.wide)
-    peak = f.peak(f.temporary("uint32"))
-    return f.function(f.per_block("peaks", f.scales("uint32"), lambda *at: peak[at]))
+    amax = f.amax(f.temporary("uint32"))
+    return f.function(f.per_block("maxima", f.scales("uint32"), lambda *at: amax[at]))
 
 
 def scales_func(narrow: str, power_of_two: bool) -> tirx.PrimFunc:
-    """`main(peaks, scales)`: one scale for each row of peaks."""
+    """`main(maxima, scales)`: one scale for each row of maxima."""
     spec = ScalingSpec(0, (1, 1), "float32", narrow, power_of_two=power_of_two)
     rows, count = tirx.Var("rows", "int64"), tirx.Var("count", "int64")
-    peaks = tirx.decl_buffer((rows, count), "uint32", "peaks")
-    peak, scales = tirx.decl_buffer((rows,), "uint32", PEAK), tirx.decl_buffer((rows,), "float32", "scales")
+    maxima = tirx.decl_buffer((rows, count), "uint32", "maxima")
+    amax, scales = tirx.decl_buffer((rows,), "uint32", AMAX), tirx.decl_buffer((rows,), "float32", "scales")
     nests = [
         make_nest(
-            PEAK, [rows], [count], lambda i, j: tirx.BufferStore(peak, tirx.max(peak[i], peaks[i, j]), [i])
+            AMAX, [rows], [count], lambda i, j: tirx.BufferStore(amax, tirx.max(amax[i], maxima[i, j]), [i])
         ),
         make_nest(
-            "scales", [rows], [], lambda i: tirx.BufferStore(scales, scale_of_peak(spec, peak[i]), [i])
+            "scales", [rows], [], lambda i: tirx.BufferStore(scales, scale_of_amax(spec, amax[i]), [i])
         ),
     ]
-    return _function([peaks, scales], nests, [peak])
+    return _function([maxima, scales], nests, [amax])
 
 
 def divide_func(spec: ScalingSpec) -> tirx.PrimFunc:
@@ -136,13 +136,13 @@ class _Definition:
         )
         return buffer
 
-    def peak(self, peak: Buffer) -> Buffer:
+    def amax(self, amax: Buffer) -> Buffer:
         def step(*at: Expr) -> Stmt:
             key = magnitude_key(self.spec, self.elements[at].astype("float32"))
-            return tirx.BufferStore(peak, tirx.max(peak[at[:-1]], key), at[:-1])
+            return tirx.BufferStore(amax, tirx.max(amax[at[:-1]], key), at[:-1])
 
-        self.nests.append(make_nest(PEAK, self.blocks, [self.size], step))
-        return peak
+        self.nests.append(make_nest(AMAX, self.blocks, [self.size], step))
+        return amax
 
     def quotients(self, scale: Buffer) -> Buffer:
         def quotient(element: Expr, at: tuple[Expr, ...]) -> Expr:
@@ -196,13 +196,13 @@ def magnitude_key(spec: ScalingSpec, value: Expr) -> Expr:
     return ((to_bits(value) & _MAGNITUDE) + (_key_of_zero(spec) >> 1)) << 1
 
 
-def scale_of_peak(spec: ScalingSpec, peak: Expr) -> Expr:
+def scale_of_amax(spec: ScalingSpec, amax: Expr) -> Expr:
     zero = tirx.const(_key_of_zero(spec), "uint32")
-    largest = (tirx.max(peak, zero) >> 1) - (zero >> 1)
+    largest = (tirx.max(amax, zero) >> 1) - (zero >> 1)
     # TVM multiplies by a constant's reciprocal. In float64 that still rounds as float32's quotient does.
     ratio = from_bits("float32", largest).astype("float64") / tirx.const(FORMATS[spec.narrow].max, "float64")
     bits = to_bits(tirx.max(ratio.astype("float32"), tirx.const(_SMALLEST_NORMAL, "float32")))
     if spec.power_of_two:
         bits = (bits + _MANTISSA) & _EXPONENT
     bits = tirx.Select(largest >= _EXPONENT, tirx.const(_NAN, "uint32"), bits)
-    return tirx.Select(peak <= zero, tirx.const(1, "float32"), from_bits("float32", bits))
+    return tirx.Select(amax <= zero, tirx.const(1, "float32"), from_bits("float32", bits))

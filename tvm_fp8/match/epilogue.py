@@ -1,4 +1,4 @@
-"""Recognises what else can follow a matmul's tail in registers: a gate, and a quantizer."""
+"""What can follow a matmul in registers: elementwise stages, a gate, and a quantizer."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,28 +14,76 @@ _MOST_PARTS = 2
 
 
 @dataclass(frozen=True)
-class Sequel:
-    """`gate[i, j] = f(x[0, i, j], x[1, i, j])`, as in SwiGLU, and then a scale for each 1x128 block."""
+class Epilogue:
+    """Elementwise stages; then `gate[i, j] = f(x[0, i, j], x[1, i, j])`, as in SwiGLU; then 1x128 scales.
 
+    Every schedule fuses the elementwise stages, and only tile kernels fuse the rest.
+    """
+
+    elementwise: tuple[Stage, ...] = ()  # only the last one's output is needed elsewhere
     parts: int = 1  # the extent of the axis that the gate folds, which is the matmul's only batch axis
     gate: Stage | None = None
-    peak: Stage | None = None  # the maximum over each block
-    followers: tuple[Stage, ...] = ()  # what is computed from the peaks: scales, and quantized values
+    amax: Stage | None = None  # the maximum over each block
+    followers: tuple[Stage, ...] = ()  # what is computed from the maxima: scales, and quantized values
 
 
-def recognize_sequel(func: tirx.PrimFunc, stages: list[Stage], first: Stage, last: Stage) -> Sequel:
-    """`first` and `last` are the matmul's own stages."""
+def recognize_epilogue(func: tirx.PrimFunc, stages: list[Stage], first: Stage, total: Stage) -> Epilogue:
+    """`first` multiplies, and `total` ends the sum."""
+    elementwise = _elementwise(func, stages, total)
+    last = elementwise[-1] if elementwise else total
     early = [stage for stage in stages if stage.position < first.position]
     if last.guard is not None or not _are(last.store.indices, last.axes[: len(last.store.indices)]):
-        return Sequel()
+        return Epilogue(elementwise)
     gate = _gate(func, stages, last)
     source = gate or last
-    peak, followers = _quantizer(func, stages, source) if len(source.output.shape) == 2 else (None, ())
-    members = [last, *filter(None, (gate, peak)), *followers]
+    amax, followers = _quantizer(func, stages, source) if len(source.output.shape) == 2 else (None, ())
+    members = [last, *filter(None, (gate, amax)), *followers]
     late = [x for x in stages if x not in members and x not in early]
     if any(member.loads(other.output) for member in members[1:] for other in late):
-        return Sequel()
-    return Sequel(int(last.output.shape[0]) if gate else 1, gate, peak, followers)
+        return Epilogue(elementwise)
+    return Epilogue(elementwise, int(last.output.shape[0]) if gate else 1, gate, amax, followers)
+
+
+def _elementwise(func: tirx.PrimFunc, stages: list[Stage], total: Stage) -> tuple[Stage, ...]:
+    """The longest run of elementwise consumers that ends in one buffer."""
+    members, best = [total], 1
+    shape = list(total.output.shape)
+    orders = {total.output: list(range(len(shape)))}  # which axis of the accumulator each dimension is
+    for stage in stages:
+        loads = [load for member in members for load in stage.loads(member.output)]
+        if stage.position <= total.position or not loads:
+            continue
+        if stage.loads(stage.output):  # TVM cannot move an update in place
+            break
+        if stage.reduction_axes or not all(stage.is_permutation(load.indices) for load in loads):
+            break
+        axes = [{v: at for v, at in zip(x.indices, orders[x.source], strict=True)} for x in loads]
+        whole = all(
+            tvm.sym.Analyzer().can_prove_equal(stage.extent(v), shape[at]) for v, at in axes[0].items()
+        )
+        if (
+            not whole
+            or any(other != axes[0] for other in axes)
+            or not _is_ready(func, stages, stage, members)
+        ):
+            break
+        members.append(stage)
+        if all(is_private(func, member.output, members) for member in members[:-1]):
+            best = len(members)
+        if not stage.is_map:
+            break
+        orders[stage.output] = [axes[0][v] for v in stage.store.indices]
+    return tuple(members[1:best])
+
+
+def _is_ready(func: tirx.PrimFunc, stages: list[Stage], stage: Stage, members: list[Stage]) -> bool:
+    """Whether the stage's other inputs exist by the time the matmul runs, or can be inlined."""
+    return all(
+        other in members
+        or (other.is_map and is_temporary(func, other.output) and _is_ready(func, stages, other, members[:1]))
+        for other in stages
+        if members[0].position < other.position < stage.position and stage.loads(other.output)
+    )
 
 
 def _gate(func: tirx.PrimFunc, stages: list[Stage], last: Stage) -> Stage | None:
@@ -59,21 +107,21 @@ def _quantizer(
 ) -> tuple[Stage | None, tuple[Stage, ...]]:
     equal = tvm.sym.Analyzer().can_prove_equal
     rows, columns = source.output.shape
-    peak = next((x for x in _readers(stages, source) if x.reduction_axes), None)
-    if peak is None or len(peak.axes) != 3 or not isinstance(peak.store.value, tirx.Max):
+    amax = next((x for x in _readers(stages, source) if x.reduction_axes), None)
+    if amax is None or len(amax.axes) != 3 or not isinstance(amax.store.value, tirx.Max):
         return None, ()
-    i, block, within = peak.axes
-    blocks = peak.extent(block)
+    i, block, within = amax.axes
+    blocks = amax.extent(block)
     if not (
-        _are(peak.store.indices, [i, block])
-        and _same_extents(peak, [rows, blocks, QUANTIZER_BLOCK])
+        _are(amax.store.indices, [i, block])
+        and _same_extents(amax, [rows, blocks, QUANTIZER_BLOCK])
         and equal(blocks * QUANTIZER_BLOCK, columns)
-        and all(_are(x.indices[:1], [i]) for x in peak.loads(source.output))
-        and all(equal(x.indices[1], block * QUANTIZER_BLOCK + within) for x in peak.loads(source.output))
+        and all(_are(x.indices[:1], [i]) for x in amax.loads(source.output))
+        and all(equal(x.indices[1], block * QUANTIZER_BLOCK + within) for x in amax.loads(source.output))
     ):
         return None, ()
 
-    by_block, followers = [peak], []
+    by_block, followers = [amax], []
     for stage in stages:
         scales = [x for other in by_block if other is not stage for x in stage.loads(other.output)]
         if not scales:
@@ -94,10 +142,10 @@ def _quantizer(
         followers.append(stage)
         if not values and is_temporary(func, stage.output) and _are(stage.store.indices, stage.axes):
             by_block.append(stage)
-    members = [source, peak, *followers]
+    members = [source, amax, *followers]
     inside = all(is_private(func, x.output, members) for x in (source, *by_block))
     ends = not any(_readers(followers, x) for x in followers if x not in by_block)
-    return (peak, tuple(followers)) if inside and ends else (None, ())
+    return (amax, tuple(followers)) if inside and ends else (None, ())
 
 
 def _readers(stages: list[Stage], stage: Stage) -> list[Stage]:

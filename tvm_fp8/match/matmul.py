@@ -26,7 +26,7 @@ from ..ir import (
     zero_filled,
 )
 from ..ir.blocks import Stage, is_private, is_temporary, plain_stages, spans
-from .epilogue import Sequel, recognize_sequel
+from .epilogue import Epilogue, recognize_epilogue
 
 ACCUMULATE = "fp8.accumulate"  # function attribute: "precise" or "fast"
 EXPECTED_ROWS = "fp8.expected_rows"  # function attribute: the M to plan for, where M is symbolic
@@ -66,7 +66,6 @@ class Matmul:
 
     product: Stage
     total: Stage  # is `product`, without block scales
-    tail: tuple[Stage, ...]  # can be fused. Only the last one's output is needed elsewhere
     a: Operand
     b: Operand
     m: Expr
@@ -77,12 +76,12 @@ class Matmul:
     accumulate: str
     rows: int  # M, or the M to plan for
     batches: int  # likewise, the product of `batch`
-    sequel: Sequel  # what only tile kernels can fuse
+    epilogue: Epilogue
     scaled_term: Expr | None  # with block scales: what `total` sums, its elementwise inputs inlined
 
     def with_rows(self, rows: Any) -> "Matmul":
         """Planned for another M, or for an array of them. Unlike `replace`, it keeps what was analysed."""
-        _ = self.vectors, self.has_heavy_tail
+        _ = self.vectors, self.has_heavy_epilogue
         other = copy.copy(self)
         object.__setattr__(other, "rows", rows)
         return other
@@ -97,7 +96,7 @@ class Matmul:
 
     @property
     def out_dtype(self) -> str:
-        return str((self.tail[-1] if self.tail else self.total).output.dtype)
+        return str((self.epilogue.elementwise[-1] if self.epilogue.elementwise else self.total).output.dtype)
 
     @property
     def promotes(self) -> bool:
@@ -106,20 +105,23 @@ class Matmul:
 
     @property
     def parts(self) -> int:
-        return self.sequel.parts
+        return self.epilogue.parts
 
     @property
     def transposed(self) -> bool:
         """Whether the fused output's contiguous axis is not N."""
-        return self._tail_loads[1]
+        return self._epilogue_value[1]
 
     @cached_property
-    def has_heavy_tail(self) -> bool:
+    def has_heavy_epilogue(self) -> bool:
         """Whether it divides, calls a function or reads a second matrix."""
-        if not self.tail:
+        if not self.epilogue.elementwise:
             return False
-        value = self._tail_loads[0]
-        others = {x.source for x in find(value, Load)} - {self.total.output, self.tail[-1].output}
+        value = self._epilogue_value[0]
+        others = {x.source for x in find(value, Load)} - {
+            self.total.output,
+            self.epilogue.elementwise[-1].output,
+        }
         vectors = sum(not vector.each_block for vector in self.vectors)
         divides = find(value, tirx.Div, lambda x: not isinstance(x.b, tirx.FloatImm))
         calls = find(value, Call, lambda x: not op_name(x).endswith("if_then_else"))
@@ -129,7 +131,10 @@ class Matmul:
     def vectors(self) -> list[Vector]:
         found = []
         stages = [(self.total, self.total.store.value, True)] if self.scale_block else []
-        for stage, value, each_block in [*stages, *[(x, self._tail_loads[0], False) for x in self.tail[-1:]]]:
+        for stage, value, each_block in [
+            *stages,
+            *[(x, self._epilogue_value[0], False) for x in self.epilogue.elementwise[-1:]],
+        ]:
             own = (self.product if each_block else self.total).output
             axes = list(find(value, Load, lambda x, own=own: x.source.same_as(own))[0].indices)[-2:]
             for load in {x.source: x for x in find(value, Load)}.values():
@@ -142,20 +147,20 @@ class Matmul:
         return found
 
     @cached_property
-    def _tail_loads(self) -> tuple[Expr, bool]:
-        """The tail's value with its temporaries inlined, and whether it is stored transposed."""
-        if not self.tail:
+    def _epilogue_value(self) -> tuple[Expr, bool]:
+        """The epilogue's value with its temporaries inlined, and whether it is stored transposed."""
+        if not self.epilogue.elementwise:
             return None, False
-        value = self.tail[-1].store.value
-        for stage in reversed(self.tail[:-1]):
+        value = self.epilogue.elementwise[-1].store.value
+        for stage in reversed(self.epilogue.elementwise[:-1]):
             value = stage.inline_into(value)
         load = find(value, Load, lambda x: x.source.same_as(self.total.output))[0]
-        return value, not uses(self.tail[-1].store.indices[-1], load.indices[-1])
+        return value, not uses(self.epilogue.elementwise[-1].store.indices[-1], load.indices[-1])
 
     @property
     def grouped(self) -> bool:
         """Whether data decides which rows are stored."""
-        return bool(self.tail) and self.tail[-1].guard is not None
+        return bool(self.epilogue.elementwise) and self.epilogue.elementwise[-1].guard is not None
 
 
 def recognize(func: tirx.PrimFunc) -> Matmul | None:
@@ -211,11 +216,9 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
     accumulate = str(func.attrs.get(ACCUMULATE, "precise"))
     if accumulate not in ("precise", "fast"):
         raise Error(f'the function attribute {ACCUMULATE} is {accumulate!r}: use "precise" or "fast"')
-    tail = _tail(func, stages, total)
     return Matmul(
         product,
         total,
-        tail,
         _operand(func, stages, product, a, row, total is product),
         _operand(func, stages, product, b, column, total is product),
         product.extent(row),
@@ -226,7 +229,7 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
         accumulate,
         _expected(func, EXPECTED_ROWS, _or_unknown(product.extent(row))),
         _expected(func, EXPECTED_BATCH, prod(static(extent) or 1 for extent in batch)),
-        recognize_sequel(func, stages, product, tail[-1] if tail else total),
+        recognize_epilogue(func, stages, product, total),
         None if total is product else _with_maps_inlined(func, stages, summand(total)),
     )
 
@@ -265,48 +268,6 @@ def _scaled_sum(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Sta
     wanted = [*kept[:-2], *total.reduction_axes, *kept[-2:]]
     fits = total.is_permutation(wanted) and all(_same(x.indices, wanted) for x in total.loads(product.output))
     return total if fits and total.fills_output else None
-
-
-def _tail(func: tirx.PrimFunc, stages: list[Stage], total: Stage) -> tuple[Stage, ...]:
-    """The longest run of elementwise consumers that ends in one buffer."""
-    members, best = [total], 1
-    shape = list(total.output.shape)
-    orders = {total.output: list(range(len(shape)))}  # which axis of the accumulator each dimension is
-    for stage in stages:
-        loads = [load for member in members for load in stage.loads(member.output)]
-        if stage.position <= total.position or not loads:
-            continue
-        if stage.loads(stage.output):  # TVM cannot move an update in place
-            break
-        if stage.reduction_axes or not all(stage.is_permutation(load.indices) for load in loads):
-            break
-        axes = [{v: at for v, at in zip(x.indices, orders[x.source], strict=True)} for x in loads]
-        whole = all(
-            tvm.sym.Analyzer().can_prove_equal(stage.extent(v), shape[at]) for v, at in axes[0].items()
-        )
-        if (
-            not whole
-            or any(other != axes[0] for other in axes)
-            or not _is_ready(func, stages, stage, members)
-        ):
-            break
-        members.append(stage)
-        if all(is_private(func, member.output, members) for member in members[:-1]):
-            best = len(members)
-        if not stage.is_map:
-            break
-        orders[stage.output] = [axes[0][v] for v in stage.store.indices]
-    return tuple(members[1:best])
-
-
-def _is_ready(func: tirx.PrimFunc, stages: list[Stage], stage: Stage, members: list[Stage]) -> bool:
-    """Whether the stage's other inputs exist by the time the matmul runs, or can be inlined."""
-    return all(
-        other in members
-        or (other.is_map and is_temporary(func, other.output) and _is_ready(func, stages, other, members[:1]))
-        for other in stages
-        if members[0].position < other.position < stage.position and stage.loads(other.output)
-    )
 
 
 def _operand(

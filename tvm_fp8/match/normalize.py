@@ -1,7 +1,7 @@
 """Rewrites the natural spellings of a narrow matmul into the two that `recognize` knows.
 
 The rewritten sum is in float32 (int32 for integers) and is rounded once. Scales leave it: those that change
-along K go to a second stage, and the others to the tail. docs/spellings.md lists the spellings.
+along K go to a second stage, and the others to the epilogue. docs/spellings.md lists the spellings.
 """
 
 import functools

@@ -278,7 +278,7 @@ def _check_independent(stores: list[_Store]) -> None:
             raise _Tangled
         for other in stores:
             places = [[*x.indices] for x in find(other.store, Load, lambda x: x.source.same_as(buffer))]  # noqa: B023
-            places += [[*other.store.indices]] * other.store.buffer.same_as(buffer)
+            places += [[*other.store.indices]] if other.store.buffer.same_as(buffer) else []
             shared = [loop.loop_var for loop in writer.loops if other is not writer and loop in other.loops]
             if places and not all(any(var.same_as(index) for index in indices) for var in shared):
                 raise _Tangled

@@ -78,11 +78,11 @@ def check(
 
     integers = a.dtype in INT8
     if bias is not None:
-        bias.require_dtype(*FLOATS, *("int32",) * integers)
+        bias.require_dtype(*FLOATS, *(("int32",) if integers else ()))
         bias.require_shape((n,), b.shape[:-1])
         bias = bias.broadcast(b.shape[:-1])
     exact = integers and scale_a is None and scale_b is None and (bias is None or bias.dtype == "int32")
-    if out_dtype not in (results := (*FLOATS, *FP8, *FNUZ, *("int32",) * exact)):
+    if out_dtype not in (results := (*FLOATS, *FP8, *FNUZ, *(("int32",) if exact else ()))):
         raise Error(f"the result cannot be {out_dtype}: with these arguments it can be {', '.join(results)}")
 
     spec = GemmSpec(
@@ -143,7 +143,9 @@ def _check_factors(a: Array, b: Array | None, grouping: Grouping) -> Array:
     ranks_fit = (a.ndim, b.ndim) == tuple(map(len, layouts))
     if not ranks_fit or len(set(zip(axes, a.shape + b.shape, strict=True))) != len(set(axes)):
         wanted = " and ".join(f"({', '.join(layout)})" for layout in layouts)
-        hint = "; if `b` is (K, N), pass its transpose" * (b.shape[-2:-1] == a.shape[-1:] != b.shape[-1:])
+        hint = (
+            "; if `b` is (K, N), pass its transpose" if b.shape[-2:-1] == a.shape[-1:] != b.shape[-1:] else ""
+        )
         if grouping in ("plain", "batched") and a.ndim > b.ndim == 2 and a.shape[-1] == b.shape[-1]:
             hint = "; for one weight, reshape `a` to (-1, K)"
         raise Error(f"`a` and `b` have shapes {a.shape} and {b.shape}, but must be {wanted}{hint}")

@@ -98,11 +98,11 @@ def _quantize(
 
 def _quantize_in_two_passes(plan: Plan, spec: ScalingSpec, x: Array, scale: Array, q: Array) -> None:
     spec = _in_chunks(spec)
-    peaks = plan.empty(_block_counts(q.shape, spec.block), "uint32", "peaks")
-    _launch(plan, scaling.peaks_func, spec, x, peaks)
+    maxima = plan.empty(_block_counts(q.shape, spec.block), "uint32", "maxima")
+    _launch(plan, scaling.peaks_func, spec, x, maxima)
     finish = Kernel(_scales_kernel, (spec.narrow, spec.power_of_two, plan.device != CPU))
-    count = peaks.size // scale.size
-    rows = plan.packed(peaks.view((scale.size, count)), (scale.size, max(count, 1)))  # of nothing: zero
+    count = maxima.size // scale.size
+    rows = plan.packed(maxima.view((scale.size, count)), (scale.size, max(count, 1)))  # of nothing: zero
     plan.launch(finish, rows, scale.view((scale.size,)))
     _launch(plan, scaling.divide_func, spec, x, _by_block(scale, q, spec), q)
 

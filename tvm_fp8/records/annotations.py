@@ -82,7 +82,7 @@ def _restored(nest: Stmt) -> Stmt:
 
 
 def _unmarked(block: Any) -> Any:
-    ours = (CONFIG, FAILURE, WON, RESERVED, *[NO_RULE] * _is_reserved(block))
+    ours = (CONFIG, FAILURE, WON, RESERVED, *([NO_RULE] if _is_reserved(block) else []))
     kept = {key: value for key, value in block.annotations.items() if not key.startswith(ours)}
     if len(kept) == len(block.annotations):
         return block

@@ -116,7 +116,7 @@ def _read_file(file: Path, *_version: int) -> tuple[list[Trial], str | None]:
     trials, bad = _parse_lines(file.read_bytes().splitlines())
     if not bad:
         return trials, None
-    (number, reason), others = bad[0], f", and {len(bad) - 1} more" * (len(bad) > 1)
+    (number, reason), others = bad[0], (f", and {len(bad) - 1} more" if len(bad) > 1 else "")
     return trials, f"skipped line {number} of {file}, which {reason}{others}"
 
 

@@ -127,12 +127,12 @@ def first_matmul(func: tirx.PrimFunc, target: Target) -> tuple[Family, Matmul] |
 def fitted(record: Record, family: Family, matmul: Matmul, target: Target) -> Any:
     """The record's config. Raises ValueError, with the reason, if it cannot serve the matmul."""
     config = record.config(family)
-    if family.objection is None:
-        objection = None if config in family.space(matmul, target) else "it is not in the search space"
+    if family.why_unfit is None:
+        reason = None if config in family.space(matmul, target) else "it is not in the search space"
     else:
-        objection = family.objection(matmul, config, target)
-    if objection:
-        raise ValueError(objection)
+        reason = family.why_unfit(matmul, config, target)
+    if reason:
+        raise ValueError(reason)
     return config
 
 

@@ -14,6 +14,8 @@ from tvm.target import Target
 
 from ..hardware import targets
 from ..ir import static
+from ..schedule.aliases import ALIASES
+from ..schedule.buckets import step
 
 if TYPE_CHECKING:  # a call that finds its kernel on disk reads records, and must not import the schedules
     from ..match.matmul import Matmul
@@ -35,15 +37,13 @@ class Problem:
     @classmethod
     def of(cls, matmul: "Matmul", target: Target, exactly: bool = False) -> "Problem":
         """A symbolic M is rounded up to a step, unless it is wanted `exactly`."""
-        from ..schedule.buckets import step
-
         rows = step(matmul.rows) if static(matmul.m) is None and not exactly else matmul.rows
         traits = {
             f"batch={matmul.batches}": matmul.batches != 1,
             "grouped": matmul.grouped,
             "transposed": matmul.transposed,
-            "gate": matmul.sequel.gate is not None,
-            "quantizer": matmul.sequel.peak is not None,
+            "gate": matmul.epilogue.gate is not None,
+            "quantizer": matmul.epilogue.amax is not None,
         }
         product = [
             f"m={rows} n={matmul.columns} k={matmul.depth} {matmul.a.dtype}*{matmul.b.dtype}",
@@ -51,8 +51,8 @@ class Problem:
             *(name for name, present in traits.items() if present),
         ]
         vectors = sorted(
-            f"{'s' if v.axis is None else 'mn'[v.axis]}{'k' * v.each_block}{v.itemsize}"
-            + "c" * (v.coarse and v.axis is not None)
+            f"{'s' if v.axis is None else 'mn'[v.axis]}{('k' if v.each_block else '')}{v.itemsize}"
+            + ("c" if v.coarse and v.axis is not None else "")
             for v in matmul.vectors
         )
         return cls(machine(target), " ".join(product), " ".join([matmul.out_dtype, *vectors]))
@@ -76,7 +76,8 @@ class Record:
     @classmethod
     def of(cls, problem: Problem, family: "Family", config: Any) -> "Record":
         """Every field is spelled out, so that a default may change."""
-        return cls(problem, family.name, tuple((name, int(value)) for name, value in vars(config).items()))
+        fields = tuple((ALIASES.get(name, name), int(value)) for name, value in vars(config).items())
+        return cls(problem, family.name, fields)
 
     @classmethod
     def parse(cls, text: str) -> "Record":
@@ -101,7 +102,9 @@ class Record:
         """Fields that the record predates take their defaults. Raises ValueError with the reason."""
         if family.name != self.family:
             raise ValueError(f"it is for the {self.family} schedule, and {family.name} serves this matmul")
-        kinds = {field.name: field.type for field in dataclasses.fields(family.config)}
+        kinds = {
+            ALIASES.get(field.name, field.name): field.type for field in dataclasses.fields(family.config)
+        }
         if unknown := [name for name, _ in self.fields if name not in kinds]:
             raise ValueError(f"this release has no setting {unknown[0]!r}")
         return family.config(**{k: bool(v) if kinds[k] in (bool, "bool") else v for k, v in self.fields})

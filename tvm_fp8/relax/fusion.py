@@ -77,7 +77,7 @@ class _Fuser:
         groups: dict[Var, Callable[[], Expr]] = {}
         roots, taken = [], set[Var]()
         for var in flow.values:
-            inputs = []  # that a group reads in place of a binding's own, so no tail may swallow them
+            inputs = []  # that a group reads in place of a binding's own, so no epilogue may swallow them
             if found := patterns.row_quantizer(flow, var):
                 x, scale = found
                 inputs = [x]
@@ -93,7 +93,7 @@ class _Fuser:
             for x in inputs:
                 flow.users[x].append(None)
         for root in [x for x in roots if x not in taken]:
-            members, others = patterns.tail(flow, root, taken | set(groups))
+            members, others = patterns.epilogue(flow, root, taken | set(groups))
             taken.update(members)
             groups[members[-1]] = partial(self._matmul, members, others)
         for binding in flow.bindings:
@@ -123,17 +123,19 @@ class _Fuser:
         passed = [x for x in distinct if not (isinstance(x.expr, Constant) and x.expr.ty.ndim == 0)]
         func = gemm_func(replace(spec, out_dtype="float32" if scales else dtype_of(root)))
         if scales or members[1:]:
-            tail = partial(self._tail, members, [x.expr for x in passed])
-            func = kernels.with_tail(
-                func, [(x.down, x.across, dtype_of(x.expr)) for x in scales + passed], tail
+            epilogue = partial(self._epilogue, members, [x.expr for x in passed])
+            func = kernels.with_epilogue(
+                func, [(x.down, x.across, dtype_of(x.expr)) for x in scales + passed], epilogue
             )
         for x in scales + passed:
             operands.append(
-                self._view(x.expr, [rows, columns if x.across else 1] if x.down else [columns] * x.across)
+                self._view(
+                    x.expr, [rows, columns if x.across else 1] if x.down else ([columns] if x.across else [])
+                )
             )
         return self._gemm(func, rows, operands, [relax.TensorType([rows, columns], dtype_of(members[-1]))])
 
-    def _tail(
+    def _epilogue(
         self,
         members: list[Var],
         inputs: list[Expr],

@@ -25,7 +25,7 @@ _SLACK = 1.1  # a module's kernels compile one after the other, so it takes fewe
 _GPU_ROWS = (16, 64, 256, 1024, 4096)
 _CPU_ROWS = (16, 512)
 
-Tail = Callable[[relax.BlockBuilder, Expr, Sequence[Var]], Expr]  # from the product and the other inputs
+Epilogue = Callable[[relax.BlockBuilder, Expr, Sequence[Var]], Expr]  # from the product and the other inputs
 
 
 def pitched_shape(rows: Expr, columns: int) -> list[Expr]:
@@ -61,7 +61,9 @@ def quantizer(columns: int, wide: str, narrow: str, by_rows: bool, target: Targe
     return _private(func)
 
 
-def with_tail(gemm: tirx.PrimFunc, inputs: Sequence[tuple[bool, bool, str]], tail: Tail) -> tirx.PrimFunc:
+def with_epilogue(
+    gemm: tirx.PrimFunc, inputs: Sequence[tuple[bool, bool, str]], epilogue: Epilogue
+) -> tirx.PrimFunc:
     """`gemm`, then Relax ops. Each of their inputs varies down or not, across or not, and has a dtype."""
     *operands, result = (relax.TensorType(list(x.shape), str(x.dtype)) for x in gemm.params)
     rows, columns = result.shape.values
@@ -79,7 +81,7 @@ def with_tail(gemm: tirx.PrimFunc, inputs: Sequence[tuple[bool, bool, str]], tai
     with builder.function("fused", inner, {"Primitive": True}, private=True):
         with builder.dataflow():
             product = builder.emit(relax.call_tir(head, inner[: len(operands)], result))
-            value = builder.emit_output(tail(builder, product, inner[len(operands) :]))
+            value = builder.emit_output(epilogue(builder, product, inner[len(operands) :]))
         fused = builder.emit_func_output(value)
     with builder.function("main", outer):
         with builder.dataflow():

@@ -104,7 +104,7 @@ def _varies(extents: list[Expr] | None, shape: list[Expr]) -> tuple[bool, bool] 
     return down, static(last) != 1
 
 
-def tail(flow: Dataflow, root: Var, taken: set[Var]) -> tuple[list[Var], list[Broadcast]]:
+def epilogue(flow: Dataflow, root: Var, taken: set[Var]) -> tuple[list[Var], list[Broadcast]]:
     """The longest run of elementwise work from `root` that ends in one value, and its other inputs.
 
     A reshape that keeps the last axis does not end it: the kernel sees the other axes as one anyway.
@@ -186,7 +186,7 @@ def _joined(flow: Dataflow, gate: Var, up: Var) -> list[Expr] | None:
 
 
 def row_quantizer(flow: Dataflow, var: Var) -> tuple[Expr, Var] | None:
-    """x and the scale, if `var` is `astype(x / scale)` and the scale is each row's peak over the format's."""
+    """x and the scale, if `var` is `astype(x / scale)` and the scale is each row's amax over the format's."""
     cast, dtype = flow.call(var, "astype"), dtype_of(var)
     if cast is None or dtype not in NARROW:
         return None
@@ -200,7 +200,7 @@ def row_quantizer(flow: Dataflow, var: Var) -> tuple[Expr, Var] | None:
     ratio, shape = flow.call(scale, "divide"), shape_of(x)
     if not (ratio and shape and dtype_of(x) == "float32" and is_constant(ratio.args[1], largest)):
         return None
-    if not (_is_row_peak(flow, ratio.args[0], x) and same_shape(shape_of(scale), shape_of(ratio.args[0]))):
+    if not (_is_row_amax(flow, ratio.args[0], x) and same_shape(shape_of(scale), shape_of(ratio.args[0]))):
         return None
     if not 0 < (static(shape[-1]) or 0) <= MOST_ELEMENTS:
         return None
@@ -208,9 +208,9 @@ def row_quantizer(flow: Dataflow, var: Var) -> tuple[Expr, Var] | None:
     return (widening.args[0] if widening and dtype_of(widening.args[0]) in FLOATS else x), scale
 
 
-def _is_row_peak(flow: Dataflow, expr: Expr, x: Expr) -> bool:
-    peak, rank = flow.call(expr, "max"), x.ty.ndim
-    if peak is None or (magnitude := flow.call(peak.args[0], "abs")) is None:
+def _is_row_amax(flow: Dataflow, expr: Expr, x: Expr) -> bool:
+    amax, rank = flow.call(expr, "max"), x.ty.ndim
+    if amax is None or (magnitude := flow.call(amax.args[0], "abs")) is None:
         return False
-    axes = [int(axis) % rank for axis in peak.attrs.axis or ()]
-    return bool(magnitude.args[0].same_as(x) and axes == [rank - 1] and peak.attrs.keepdims)
+    axes = [int(axis) % rank for axis in amax.attrs.axis or ()]
+    return bool(magnitude.args[0].same_as(x) and axes == [rank - 1] and amax.attrs.keepdims)

@@ -57,7 +57,7 @@ def scheduled(mod: tvm.IRModule, target: Target, sources: lookup.Sources = looku
         *stock.library_dispatch_passes(target),
         *(t.LegalizeOps(), t.AnnotateTIROpPattern(), t.FuseOps(), t.FuseTIR()),
         dlight.ApplyDefaultSchedule(rule),
-        *stock.legalize_passes(target)[-1:] * (target.kind.name != "llvm"),  # dlight's own rules
+        *(stock.legalize_passes(target)[-1:] if target.kind.name != "llvm" else []),  # dlight's own rules
         *stock.dataflow_lower_passes(target),
         *stock.finalize_passes(target),
     ]

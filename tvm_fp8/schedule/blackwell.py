@@ -17,6 +17,7 @@ from ..match.matmul import PROMOTION, Matmul
 from ..tensor_intrin import tcgen05
 from ..tensor_intrin.instruction import MatrixInstruction
 from . import tiles
+from .aliases import with_aliases
 from .family import Family
 from .tiles import K_TILE, TileConfig
 
@@ -37,9 +38,10 @@ _CYCLES_A_PROMOTED_COLUMN = 2.5
 _EXCHANGE = 800
 
 
+@with_aliases
 @dataclass(frozen=True)
 class Tcgen05Config(TileConfig):
-    """A tile is one instruction's 128 rows by `n`, so `warpgroups`, `waves` and `wide` are 1."""
+    """A tile is one instruction's 128 rows by `n`, so `warpgroups`, `m_repeats` and `n_repeats` are 1."""
 
     warpgroups: int = 1
     pair: bool = False  # the cluster of 2 runs each MMA together, and holds its second operand once
@@ -91,25 +93,25 @@ def apply(
     sch: s_tir.Schedule, matmul: Matmul, config: Tcgen05Config, target: Target, tensorize: bool = True
 ) -> None:
     """These tensor cores sum in all of FP32's bits, so precise sums need no promotion."""
-    if problem := objection(matmul, config, target):
+    if problem := why_unfit(matmul, config, target):
         raise Error(f"{config} does not fit: {problem}")
     tiles.apply(sch, replace(matmul, accumulate="fast"), config, instruction(matmul, config), tensorize)
 
 
-def objection(matmul: Matmul, config: Tcgen05Config, target: Target) -> str | None:
+def why_unfit(matmul: Matmul, config: Tcgen05Config, target: Target) -> str | None:
     """Why the config cannot be built, or would spill."""
     microscaled, widths = matmul.scale_block == tcgen05.K, tcgen05.WIDTHS[form(matmul, config)]
     if config.pair + config.weight_stationary + microscaled > 1:
         return "`pair`, `weight_stationary` and MX scales exclude each other"
     if config.n not in widths:
         return f"n must be one of {', '.join(map(str, widths))}"
-    if (config.warpgroups, config.waves, config.wide) != (1, 1, 1) or config.ping_pong:
-        return "warpgroups, waves and wide must be 1, with no ping_pong"
+    if (config.warpgroups, config.m_repeats, config.n_repeats) != (1, 1, 1) or config.ping_pong:
+        return "warpgroups, m_repeats and n_repeats must be 1, with no ping_pong"
     if config.pair and (config.cluster != 2 or config.across):
         return "a pair is a cluster of 2, one below the other"
     if microscaled and config.split_k > 1:
         return "split-K cannot take MX scales"
-    if problem := tiles.objection(matmul, config):
+    if problem := tiles.why_unfit(matmul, config):
         return problem
     if (needed := (matmul.parts + (matmul.scale_block == PROMOTION)) * config.n // 2) > _REGISTERS:
         return f"a thread needs {needed} registers for its sums and has {_REGISTERS}: lower n"
@@ -148,7 +150,7 @@ def space(matmul: Matmul, target: Target) -> list[Tcgen05Config]:
             replace(tiling, stages=stages, band=band, weight_stationary=stationary)
             for stages, band, stationary in product(sorted(depths), bands, (False, True))
         ]
-    return [config for config in configs if not objection(matmul, config, target)]
+    return [config for config in configs if not why_unfit(matmul, config, target)]
 
 
 def tilings(matmul: Matmul, target: Target) -> Iterator[Tcgen05Config]:
@@ -165,12 +167,12 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[Tcgen05Config]:
     for swap, n, cluster in product(swaps, tcgen05.WIDTHS[tcgen05.PLAIN], clusters):
         config = replace(cluster, n=n, swap=swap)
         down, along = _tile_counts(matmul, replace(config, cluster=1))
-        too_wide = n - 16 >= max(matmul.rows if swap else matmul.columns, 1) and not matmul.sequel.peak
+        too_wide = n - 16 >= max(matmul.rows if swap else matmul.columns, 1) and not matmul.epilogue.amax
         too_split = config.split_k > 1 and (
             down * along * matmul.batches * config.split_k > sms or matmul.depth < 2 * K_TILE * config.split_k
         )
         lonely = config.cluster > 1 and (along if config.across else down) < 2
-        if too_wide or too_split or lonely or objection(matmul, config, target):
+        if too_wide or too_split or lonely or why_unfit(matmul, config, target):
             continue
         least = shared_memory(matmul, config)
         more = (room - least) // (shared_memory(matmul, replace(config, stages=3)) - least)
@@ -208,4 +210,4 @@ def cycles(matmul: Matmul, config: Tcgen05Config, target: Target) -> float:
     return float(max(busy, memory) + 0.1 * min(busy, memory))
 
 
-FAMILY = Family("tcgen05", Tcgen05Config, accepts, space, heuristic, apply, objection, cycles)
+FAMILY = Family("tcgen05", Tcgen05Config, accepts, space, heuristic, apply, why_unfit, cycles)

@@ -1,7 +1,7 @@
 """Schedules the kernels that work through a matrix a block at a time: `quantize` and `dequantize`.
 
 Their stages have the loops (batch, block down, block across), and those over elements one more. A block is
-read once, and stays in registers (on the CPU, in cache) from the search for its peak to its last store.
+read once, and stays in registers (on the CPU, in cache) from the search for its amax to its last store.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from .stages import Block
 
 # The stages that run over elements.
 ELEMENTS = "elements"  # fetches them, with zeros where the block overhangs the matrix
-PEAK = "peak"
+AMAX = "amax"
 RESULT = "result"
 
 MOST_THREADS = 1024
@@ -56,11 +56,13 @@ def heuristic(size: int, vector: int, column_major: bool) -> BlockwiseConfig:
 def schedule_gpu(func: tirx.PrimFunc, config: BlockwiseConfig) -> tirx.PrimFunc:
     sch = s_tir.Schedule(func)
     named = _stages(sch)
-    over_elements = {name: named[name] for name in (ELEMENTS, PEAK, RESULT) if name in named}
+    over_elements = {name: named[name] for name in (ELEMENTS, AMAX, RESULT) if name in named}
 
     def by_thread(batch: Expr, down: Expr, across: Expr, element: Expr) -> list[Expr]:
         run = element // config.vector
-        lane = [element % config.vector] * (config.vector > 1)  # TVM takes an axis of one for no reduction
+        lane = (
+            [element % config.vector] if config.vector > 1 else []
+        )  # TVM takes an axis of one for no reduction
         return [batch, down, across, run % config.threads, run // config.threads, *lane]
 
     for block in over_elements.values():
@@ -83,7 +85,7 @@ def schedule_gpu(func: tirx.PrimFunc, config: BlockwiseConfig) -> tirx.PrimFunc:
 
 
 def schedule_cpu(func: tirx.PrimFunc, vectorize: bool) -> tirx.PrimFunc:
-    """The peak's loop is left to LLVM, which vectorises reductions."""
+    """The amax's loop is left to LLVM, which vectorises reductions."""
     sch = s_tir.Schedule(func)
     named = _stages(sch)
     tasks, _ = _gather(sch, _CPU_TASK)
@@ -91,23 +93,23 @@ def schedule_cpu(func: tirx.PrimFunc, vectorize: bool) -> tirx.PrimFunc:
     for name in (ELEMENTS, RESULT):
         if vectorize and name in named:
             sch.annotate(sch.split(sch.get_loops(named[name])[-1], [None, _CPU_LANES])[1], cpu.VECTOR, 1)
-    if PEAK in named:
-        sch.decompose_reduction(named[PEAK], sch.get_loops(named[PEAK])[-1])
+    if AMAX in named:
+        sch.decompose_reduction(named[AMAX], sch.get_loops(named[AMAX])[-1])
     return _finished(sch)
 
 
 def schedule_rows(func: tirx.PrimFunc, on_gpu: bool) -> tirx.PrimFunc:
-    """For a function that finds the peak of each row of a matrix, and maps it."""
+    """For a function that finds the amax of each row of a matrix, and maps it."""
     sch = s_tir.Schedule(func)
     if on_gpu:
-        peak, last = sch.get_child_blocks(stages.root(sch))
+        amax, last = sch.get_child_blocks(stages.root(sch))
         (row,) = sch.get_loops(last)
-        sch.compute_at(peak, row)
+        sch.compute_at(amax, row)
         sch.bind(row, "blockIdx.x")
-        step, thread = sch.split(sch.get_loops(peak)[-1], [None, _THREADS])
+        step, thread = sch.split(sch.get_loops(amax)[-1], [None, _THREADS])
         sch.reorder(thread, step)
         sch.bind(thread, "threadIdx.x")
-        sch.set_scope(peak, 0, "local")
+        sch.set_scope(amax, 0, "local")
     return _finished(sch)
 
 

@@ -89,7 +89,7 @@ def apply(sch: s_tir.Schedule, matmul: Matmul, config: CpuConfig, target: Target
     row, column, k = _loops_of_product(sch, partial)
     sch.reorder(k, column, row)
     sch.set_scope(partial, 0, "local")
-    # The tail reads across the tile's lines, which must not all fall into the same sets of the cache.
+    # The epilogue reads across the tile's lines, which must not all fall into the same sets of the cache.
     sch.storage_align(total, 0, len(batch), 2 * _CACHE_LINE, _CACHE_LINE)
 
     _stage_a(sch, partial, matmul.a, strip, lanes)

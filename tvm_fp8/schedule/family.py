@@ -20,10 +20,10 @@ class Family:
     accepts: Callable[[Matmul, Target], bool]
     space: Callable[[Matmul, Target], list[Any]]  # every config that fits
     heuristic: Callable[[Matmul, Target], Any]
-    # Schedules the matmul's blocks and its tail. Other blocks are left to the caller.
+    # Schedules the matmul's blocks and its epilogue. Other blocks are left to the caller.
     apply: Callable[[s_tir.Schedule, Matmul, Any, Target], None]
     # Why a config cannot be built, or None. Without it, a tuning record must be in `space`.
-    objection: Callable[[Matmul, Any, Target], str | None] | None = None
+    why_unfit: Callable[[Matmul, Any, Target], str | None] | None = None
     # A config's time, in any unit. The search starts where it is low.
     estimate: Callable[[Matmul, Any, Target], Any] | None = None
     # Fields that only refine a tiling. The search tries many tilings before it varies these.

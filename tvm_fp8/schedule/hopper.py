@@ -25,9 +25,9 @@ _ROWS = {(row.shape.n, row.a.dtype, row.b.dtype): row for row in wgmma.ROWS}
 _MOST_STAGES = 20
 _FRAGMENT_GRIDS: tuple[dict[str, Any], ...] = (
     *({"warpgroups": count} for count in (1, 2, 3)),
-    {"waves": 2},
-    {"wide": 2},
-    *({"warpgroups": 1, "waves": waves, "ping_pong": True} for waves in (1, 2, 3)),
+    {"m_repeats": 2},
+    {"n_repeats": 2},
+    *({"warpgroups": 1, "m_repeats": count, "ping_pong": True} for count in (1, 2, 3)),
 )
 _BANDS = (8, 16, 32, 4)
 _FINALISTS = 16  # the tilings that the heuristic tries with every band
@@ -57,22 +57,22 @@ def instruction(matmul: Matmul, config: TileConfig) -> MatrixInstruction:
 def apply(
     sch: s_tir.Schedule, matmul: Matmul, config: TileConfig, target: Target, tensorize: bool = True
 ) -> None:
-    if problem := objection(matmul, config, target):
+    if problem := why_unfit(matmul, config, target):
         raise Error(f"{config} does not fit: {problem}")
     tiles.apply(sch, matmul, config, instruction(matmul, config), tensorize)
 
 
-def objection(matmul: Matmul, config: TileConfig, target: Target) -> str | None:
+def why_unfit(matmul: Matmul, config: TileConfig, target: Target) -> str | None:
     """Why the config cannot be built, or would spill."""
     if config.n not in wgmma.WIDTHS:
         return "n must be a multiple of 8, from 8 to 256"
-    if problem := tiles.objection(matmul, config):
+    if problem := tiles.why_unfit(matmul, config):
         return problem
     if config.warpgroups > max(budget.REBALANCED):
         return f"a block has registers for at most {max(budget.REBALANCED)} warpgroups"
     warpgroups = config.warpgroups + config.ping_pong
     if (needed := registers(matmul, config)) > (there := budget.thread_registers(warpgroups)):
-        return f"a thread needs {needed} registers and has {there}: lower n or waves"
+        return f"a thread needs {needed} registers and has {there}: lower n or m_repeats"
     # ptxas sizes each instruction by what a thread has at launch, before setmaxnreg gives it more.
     at_launch = budget.REGISTER_FILE // ((warpgroups + 1) * WARPGROUP_THREADS)
     if config.n // 2 + budget.OVERHEAD_REGISTERS > at_launch:
@@ -83,7 +83,7 @@ def objection(matmul: Matmul, config: TileConfig, target: Target) -> str | None:
 
 
 def registers(matmul: Matmul, config: TileConfig) -> int:
-    fragments = config.waves * config.wide * matmul.parts + matmul.promotes
+    fragments = config.m_repeats * config.n_repeats * matmul.parts + matmul.promotes
     return fragments * config.n // 2 + budget.OVERHEAD_REGISTERS
 
 
@@ -119,14 +119,14 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[tuple[TileConfig, Any]]:
     for swap, n, grid in product((False, True), wgmma.WIDTHS, _FRAGMENT_GRIDS):
         tile = TileConfig(stages=2, swap=swap, n=n, **grid)
         useful = np.logical_not(_is_wasteful(matmul, tile))
-        if not useful.any() or objection(matmul, tile, target):
+        if not useful.any() or why_unfit(matmul, tile, target):
             continue
         tile = replace(tile, unroll=_unrolls(matmul, tile)[-1])
         for config, suits in _clusters(matmul, tile, sms):
             suits = useful & suits
             if config.ping_pong:  # it needs a second tile
                 suits = suits & (hopper_cost.tiles(matmul, config) * config.cluster > sms)
-            if suits.any() and not objection(matmul, config, target):
+            if suits.any() and not why_unfit(matmul, config, target):
                 least = shared_memory(matmul, config)
                 more = (room - least) // (shared_memory(matmul, replace(config, stages=3)) - least)
                 yield replace(config, stages=min(2 + more, _MOST_STAGES)), suits
@@ -138,7 +138,7 @@ def _clusters(matmul: Matmul, tile: TileConfig, multiprocessors: int) -> Iterato
     yield tile, True
     for size, across in product((2, 4), (False, True)):
         yield replace(tile, cluster=size, across=across), size <= (along if across else down)
-    if tile.waves * tile.wide == 1 and tile.n <= _MOST_SPLIT:
+    if tile.m_repeats * tile.n_repeats == 1 and tile.n <= _MOST_SPLIT:
         for parts in (x for x in _SPLITS if matmul.depth >= 2 * K_TILE * x):
             resident = budget.resident_clusters(multiprocessors, parts)
             yield replace(tile, split_k=parts), down * along * matmul.batches <= resident
@@ -163,13 +163,15 @@ def _unrolls(matmul: Matmul, tile: TileConfig) -> tuple[int, ...]:
 
 
 def _is_wasteful(matmul: Matmul, tile: TileConfig) -> Any:
-    if tile.waves * tile.columns * matmul.parts // 2 > _most_sums(matmul, tile):
+    if tile.m_repeats * tile.columns * matmul.parts // 2 > _most_sums(matmul, tile):
         return True
     rows, columns = hopper_cost.oriented(matmul, tile)
-    too_large = (tile.columns - 8 * tile.wide >= columns) | (tile.rows(wgmma.M) - wgmma.M >= rows)
-    too_small = tile.n < np.minimum(columns, 96 if tile.wide > 1 or tile.ping_pong else 32)
+    too_large = (tile.columns - 8 * tile.n_repeats >= columns) | (tile.rows(wgmma.M) - wgmma.M >= rows)
+    too_small = tile.n < np.minimum(columns, 96 if tile.n_repeats > 1 or tile.ping_pong else 32)
     if tile.swap:  # it is stored value by value; and a group that overflows it reads B again
-        awkward = (tile.waves * tile.n > _MOST_SWAPPED) | (columns > (32 if matmul.grouped else _FEW_ROWS))
+        awkward = (tile.m_repeats * tile.n > _MOST_SWAPPED) | (
+            columns > (32 if matmul.grouped else _FEW_ROWS)
+        )
     else:  # an odd width makes a narrow panel
         awkward = tile.n % 16 > 0 and 64 < tile.n < matmul.columns
     return too_large | too_small | awkward
@@ -179,7 +181,7 @@ def _most_sums(matmul: Matmul, tile: TileConfig) -> int:
     """A thread. With more, the epilogue spills."""
     if not tile.ping_pong:
         return 160
-    fused = matmul.has_heavy_tail or matmul.sequel.gate or matmul.sequel.peak
+    fused = matmul.has_heavy_epilogue or matmul.epilogue.gate or matmul.epilogue.amax
     if fused or matmul.grouped or itemsize(matmul.out_dtype) == 1:
         return 128
     return 192 if sum(vector.axis == 1 for vector in matmul.vectors) <= 1 else 160
@@ -213,4 +215,4 @@ def for_rows(matmul: Matmul, counts: Sequence[int], target: Target) -> list[Tile
     return [best(matmul.with_rows(count), column) for count, column in zip(counts, times.T, strict=True)]
 
 
-FAMILY = Family("wgmma", TileConfig, accepts, space, heuristic, apply, objection, estimate, for_rows=for_rows)
+FAMILY = Family("wgmma", TileConfig, accepts, space, heuristic, apply, why_unfit, estimate, for_rows=for_rows)

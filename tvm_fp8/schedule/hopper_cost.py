@@ -131,7 +131,7 @@ def _read_again(matmul: Matmul, config: TileConfig, clusters: Any) -> Any:
 def _step(matmul: Matmul, config: TileConfig, active: Any, w: Weights) -> Any:
     """One K tile."""
     rows, columns = config.rows(wgmma.M), config.columns * matmul.parts
-    fragments = config.waves * config.wide * matmul.parts
+    fragments = config.m_repeats * config.n_repeats * matmul.parts
     read = (wgmma.M + config.n) * K_TILE
     mma = np.maximum(wgmma.M * config.n * K_TILE / _MACS_A_CYCLE, read / _SHARED_BYTES_A_CYCLE)
     turn = w.turn
@@ -156,10 +156,10 @@ def _step(matmul: Matmul, config: TileConfig, active: Any, w: Weights) -> Any:
 
 def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
     outputs = config.rows(wgmma.M) * config.columns
-    stalls = matmul.promotes | (config.waves * config.columns > wgmma.WIDTHS[-1])
+    stalls = matmul.promotes | (config.m_repeats * config.columns > wgmma.WIDTHS[-1])
     each = w.per_output + w.per_stalled_output * stalls * (1 - config.ping_pong)
     each += w.per_scattered_output * config.swap
-    each += w.per_heavy_output * matmul.has_heavy_tail * (1 + config.ping_pong)
+    each += w.per_heavy_output * matmul.has_heavy_epilogue * (1 + config.ping_pong)
     exchange = (w.exchange + w.per_exchanged * outputs) * (config.split_k > 1)
     return w.tile + each * outputs / config.split_k + exchange
 

@@ -1,4 +1,4 @@
-"""The steps that every tiled matmul schedule starts with: pad the product, and fuse its tail."""
+"""The steps that every tiled matmul schedule starts with: pad the product, and fuse its epilogue."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ class Blocks:
 
     product: Block
     total: Block  # is `product`, without block scales
-    out: Block  # the whole tail as one block; it alone knows the true extents
+    out: Block  # the whole epilogue as one block; it alone knows the true extents
 
 
 def prepare(sch: s_tir.Schedule, matmul: Matmul, rows: int, columns: int, depth: int) -> Blocks:
@@ -32,10 +32,12 @@ def prepare(sch: s_tir.Schedule, matmul: Matmul, rows: int, columns: int, depth:
     children = sch.get_child_blocks(root(sch))
     product = children[matmul.product.position]
     total = children[matmul.total.position] if matmul.scale_block else product
-    tail = [children[stage.position] for stage in matmul.tail] or [sch.cache_write(total, 0, "global")]
-    for block in tail[:-1]:
+    epilogue = [children[stage.position] for stage in matmul.epilogue.elementwise] or [
+        sch.cache_write(total, 0, "global")
+    ]
+    for block in epilogue[:-1]:
         sch.compute_inline(block)
-    out = tail[-1]
+    out = epilogue[-1]
     _order_like_accumulator(sch, out, sch.get(total).writes[0].source)
 
     for block, stage in {product: matmul.product, total: matmul.total}.items():

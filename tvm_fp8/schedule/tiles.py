@@ -20,6 +20,7 @@ from ..tensor_intrin.asynchronous import SHARED, intrin_name
 from ..tensor_intrin.instruction import MatrixInstruction
 from ..tensor_intrin.registry import get_intrin
 from . import stages
+from .aliases import with_aliases
 from .stages import Block
 
 K_TILE = PROMOTION  # one row of a 128-byte swizzle
@@ -27,13 +28,14 @@ _SHIFT = 16  # bytes that a group's scales may have to start early
 _MOST_SCALES_A_TILE = 256  # coarse scales are fetched once a tile, for up to this many blocks of K
 
 
+@with_aliases
 @dataclass(frozen=True)
 class TileConfig:
     """How one matmul is tiled. "Rows" are the instruction's: those of A, or of B if swapped."""
 
     n: int = 128  # the instruction's width
     warpgroups: int = 2  # each computes its own rows of the tile
-    waves: int = 1  # the fragments that a warpgroup holds, one below the other
+    m_repeats: int = 1  # the fragments that a warpgroup holds, one below the other
     stages: int = 4  # K tiles in flight
     cluster: int = 1  # neighbouring tiles that share the loads of one operand
     across: bool = False  # they lie side by side, not one below the other
@@ -42,23 +44,23 @@ class TileConfig:
     band: int = 8  # tiles are walked in bands of this many tile rows, which keeps operands in L2
     unroll: int = 1  # of the loop over K tiles
     prefetch: int = 0  # K tiles of B that start towards L2 while the previous kernel still runs
-    wide: int = 1  # the fragments that a warpgroup holds side by side
+    n_repeats: int = 1  # the fragments that a warpgroup holds side by side
     ping_pong: bool = field(default=False, kw_only=True)  # a second warpgroup takes every other tile
 
     def rows(self, instruction_rows: int) -> int:
-        return self.warpgroups * self.waves * instruction_rows
+        return self.warpgroups * self.m_repeats * instruction_rows
 
     @property
     def columns(self) -> int:
-        return self.wide * self.n
+        return self.n_repeats * self.n
 
 
-def objection(matmul: Matmul, config: TileConfig) -> str | None:
+def why_unfit(matmul: Matmul, config: TileConfig) -> str | None:
     """Why no tensor core could take this config."""
     counts = (
-        config.wide,
+        config.n_repeats,
         config.warpgroups,
-        config.waves,
+        config.m_repeats,
         config.cluster,
         config.split_k,
         config.band,
@@ -70,13 +72,13 @@ def objection(matmul: Matmul, config: TileConfig) -> str | None:
         return f"a cluster has up to {MOST_CLUSTER} blocks, and serves either `cluster` or `split_k`"
     if config.split_k > 1 and matmul.scale_block and (static(matmul.k) or 1) % (K_TILE * config.split_k):
         return "with block scales, split_k must divide the number of blocks of K"
-    if config.wide > 1 and (config.split_k > 1 or config.swap or matmul.sequel.peak):
-        return "`wide` goes with neither swap, split-K nor a fused quantizer"
+    if config.n_repeats > 1 and (config.split_k > 1 or config.swap or matmul.epilogue.amax):
+        return "`n_repeats` goes with neither swap, split-K nor a fused quantizer"
     if config.ping_pong and (config.warpgroups > 1 or config.split_k > 1 or matmul.promotes):
         return "`ping_pong` needs warpgroups=1, no split-K, and fast accumulation with no block scales"
-    if matmul.sequel.gate and config.split_k > 1:
+    if matmul.epilogue.gate and config.split_k > 1:
         return "a gate cannot follow split-K"
-    if matmul.sequel.peak and (config.n != QUANTIZER_BLOCK or config.swap or config.split_k > 1):
+    if matmul.epilogue.amax and (config.n != QUANTIZER_BLOCK or config.swap or config.split_k > 1):
         return f"a fused quantizer needs n = {QUANTIZER_BLOCK}, with no swap and no split-K"
     return None
 
@@ -142,7 +144,7 @@ class _Scheduler:
         self.shared = SHARED if tensorize else "global"
         self.down = 1 if config.across else config.cluster
         self.along = config.cluster if config.across else 1
-        self.row_factors = [config.warpgroups, config.waves, row.shape.m]
+        self.row_factors = [config.warpgroups, config.m_repeats, row.shape.m]
 
     @property
     def has_small_blocks(self) -> bool:
@@ -164,18 +166,18 @@ class _Scheduler:
     def factor_sums(self) -> None:
         sch, config, matmul = self.sch, self.config, self.matmul
         extents = [
-            self.down * config.warpgroups * config.waves * self.row.shape.m,
+            self.down * config.warpgroups * config.m_repeats * self.row.shape.m,
             self.along * config.columns,
         ]
         rows, columns = self.oriented(*extents)
-        children, sequel = sch.get_child_blocks(stages.root(sch)), matmul.sequel
-        self.peak = sequel.peak and children[sequel.peak.position]
-        self.followers = [(children[stage.position], stage) for stage in sequel.followers]
+        children, epilogue = sch.get_child_blocks(stages.root(sch)), matmul.epilogue
+        self.amax = epilogue.amax and children[epilogue.amax.position]
+        self.followers = [(children[stage.position], stage) for stage in epilogue.followers]
         blocks = stages.prepare(sch, matmul, rows, columns, K_TILE * config.split_k)
         self.product, self.total, self.out = blocks.product, blocks.total, blocks.out
-        if sequel.gate:
+        if epilogue.gate:
             sch.compute_inline(self.out)
-            self.out = children[sequel.gate.position]
+            self.out = children[epilogue.gate.position]
         else:
             stages.inline_maps(sch, self.out)
         for operand in repacked(matmul, config, self.row.shape.m):
@@ -196,11 +198,11 @@ class _Scheduler:
         sch, config = self.sch, self.config
         loops: list[Any] = list(sch.get_loops(self.running))
         batch, (i, j, *ranks, k) = loops[: len(self.matmul.batch)], loops[len(self.matmul.batch) :]
-        parts = batch if self.matmul.sequel.gate else []  # a gate's halves lie inside the tile
+        parts = batch if self.matmul.epilogue.gate else []  # a gate's halves lie inside the tile
         self.k_tiles, *k_inner = [k] if self.matmul.promotes else sch.split(k, [None, K_TILE])
-        tiles, neighbours, (warpgroup, wave, i), j = self.split_into_tiles(i, j, self.row_factors)
-        *inside, j = sch.split(j, [config.wide, config.n]) if config.wide > 1 else [j]
-        fragments = [wave, *inside, *parts]
+        tiles, neighbours, (warpgroup, repeat, i), j = self.split_into_tiles(i, j, self.row_factors)
+        *inside, j = sch.split(j, [config.n_repeats, config.n]) if config.n_repeats > 1 else [j]
+        fragments = [repeat, *inside, *parts]
         self.fragment_loops = len(fragments)
         if self.has_small_blocks:
             self.k_tiles, block = sch.split(k, [None, K_TILE // self.row.shape.k])
@@ -215,7 +217,7 @@ class _Scheduler:
         self.marks = [
             (self.k_tiles, marks.STAGES, config.stages),
             (self.k_tiles, marks.UNROLL, config.unroll),
-            *[(self.k_tiles, marks.PING_PONG, 1)] * config.ping_pong,
+            *([(self.k_tiles, marks.PING_PONG, 1)] if config.ping_pong else []),
             (warpgroup, marks.WARPGROUP, 1),
         ]
 
@@ -239,11 +241,11 @@ class _Scheduler:
             i, j = self.oriented(i, j)
             self.width = config.n // owners(config)
             self.finisher, j = sch.split(j, [owners(config), self.width])
-            warpgroup, wave, i = sch.split(i, self.row_factors)
-            sch.reorder(self.finisher, warpgroup, wave, parts, i, j)
+            warpgroup, repeat, i = sch.split(i, self.row_factors)
+            sch.reorder(self.finisher, warpgroup, repeat, parts, i, j)
             self.parts = parts
             self.marks += [(self.finisher, marks.CLUSTER, 1), (warpgroup, marks.WARPGROUP, 1)]
-        if self.matmul.sequel.gate:
+        if self.matmul.epilogue.gate:
             self.merge_gate()
         else:
             if (
@@ -265,11 +267,11 @@ class _Scheduler:
         self.tiles = list(sch.get_loops(self.out)[:2])
 
     def attach_quantizer(self) -> None:
-        """A tile is one block wide, so its values wait in registers for their row's peak."""
+        """A tile is one block wide, so its values wait in registers for their row's amax."""
         sch, self.results = self.sch, []
-        if not self.peak:
+        if not self.amax:
             return
-        sch.reverse_compute_at(self.peak, self.rank, preserve_unit_loops=True)
+        sch.reverse_compute_at(self.amax, self.rank, preserve_unit_loops=True)
         for block, stage in self.followers:
             if any(other.loads(stage.output) for _, other in self.followers):
                 sch.compute_inline(block)
@@ -277,7 +279,7 @@ class _Scheduler:
                 self.results.append((block, bool(stage.loads(sch.get(self.out).writes[0].source))))
         for block, _ in self.results:
             sch.reverse_compute_at(block, self.rank, preserve_unit_loops=True)
-        for block in (self.out, self.peak):
+        for block in (self.out, self.amax):
             sch.set_scope(block, 0, "local")
 
     def stage_operands(self) -> None:
@@ -328,18 +330,18 @@ class _Scheduler:
             self.mark_fragment(sch.decompose_reduction(self.product, self.k_steps))
             self.mark_fragment(self.running)
         self.mark_tile(*sch.get_loops(self.out)[-2:])
-        if self.peak:
-            rows, block, columns = sch.get_loops(self.peak)[-3:]
+        if self.amax:
+            rows, block, columns = sch.get_loops(self.amax)[-3:]
             sch.reorder(block, rows)
             rows = self.mark_tile(rows, columns)
             self.marks.append(
-                (sch.get_loops(sch.decompose_reduction(self.peak, rows))[-1], marks.FRAGMENT, 1)
+                (sch.get_loops(sch.decompose_reduction(self.amax, rows))[-1], marks.FRAGMENT, 1)
             )
         for block, each_column in self.results:
             rows, columns = sch.get_loops(block)[-2:]
             if not each_column:
                 sch.reorder(columns, rows)
-            self.mark_tile(rows, *[columns] * each_column)
+            self.mark_tile(rows, *([columns] if each_column else []))
         self.marks += [(loop, marks.TILE, 1) for loop in self.tiles]
         self.marks += [(self.tiles[-2], marks.BAND, self.config.band), (self.rank, marks.CLUSTER, 1)]
         for loop, mark, value in self.marks:

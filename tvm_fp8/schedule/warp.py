@@ -1,7 +1,7 @@
 """The schedule of a matmul whose tensor cores work on a warp's registers: mma.sync, WMMA and MFMA.
 
 A block computes one tile of the output, and each of its warps a part of that tile. Operands travel
-through a ring of stages in shared memory, and the tail is applied to the sums where they lie.
+through a ring of stages in shared memory, and the epilogue is applied to the sums where they lie.
 """
 
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ def apply(
     sch.reverse_compute_at(out, warp_column, preserve_unit_loops=True)
     if matmul.scale_block:
         stages.inline_maps(sch, total)
-    for block in [product] + [total] * promoted:
+    for block in [product] + ([total] if promoted else []):
         sch.set_scope(block, 0, "local")
 
     k_steps, instruction = _cut_into_instructions(sch, product, row)

@@ -92,7 +92,7 @@ def apply(sch: s_tir.Schedule, matmul: Matmul, config: WarpConfig, target: Targe
     warp.apply(sch, matmul, config, rows[config.instruction], vendor(architecture(target)).shared_scope)
 
 
-def objection(matmul: Matmul, config: WarpConfig, target: Target) -> str | None:
+def why_unfit(matmul: Matmul, config: WarpConfig, target: Target) -> str | None:
     """Why a tuning record cannot have this config."""
     rows = instructions(matmul, target)
     if not 0 <= config.instruction < len(rows) or rows[config.instruction].modifier == SATURATING:
@@ -199,4 +199,4 @@ def _block_cost(
     return ceil_div(matmul.depth, config.depth) * each + _LATENCY / resident
 
 
-FAMILY = Family("warp", WarpConfig, accepts, space, heuristic, apply, objection, estimate)
+FAMILY = Family("warp", WarpConfig, accepts, space, heuristic, apply, why_unfit, estimate)

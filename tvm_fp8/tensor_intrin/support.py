@@ -73,7 +73,7 @@ def page() -> str:
     for (family, levels), lines in sections.items():
         needs = next(iter(lines.values()))[0].needs
         first, *others = (name for name, arch in ARCHITECTURES.items() if arch.has(needs))
-        title = f"`{family}` on {first}" + " and later" * bool(others)
+        title = f"`{family}` on {first}" + (" and later" if others else "")
         parts.append(f"## {title}\n\n{levels}\n\n{_HEADER}{''.join(map(_line, lines, lines.values()))}")
     return "\n".join(parts)
 

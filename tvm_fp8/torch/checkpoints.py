@@ -111,4 +111,6 @@ def _fitted(state: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Te
 
 def _some(keys: Iterable[str]) -> str:
     keys = list(keys)
-    return ", ".join(keys[:_MOST_NAMED]) + f" and {len(keys) - _MOST_NAMED} more" * (len(keys) > _MOST_NAMED)
+    return ", ".join(keys[:_MOST_NAMED]) + (
+        f" and {len(keys) - _MOST_NAMED} more" if len(keys) > _MOST_NAMED else ""
+    )

@@ -22,7 +22,7 @@ class ReferenceFailure(Failure):
     """No candidate can be checked."""
 
 
-class Station:
+class DeviceWorker:
     def __init__(self) -> None:
         self._worker = Worker()
         self._worker.start()

@@ -1,6 +1,6 @@
 """Runs trials on many machines, through TVM's RPC tracker and servers.
 
-A server has a Station of its own: kernels never run in the server's process, which a crash would end.
+A server has a DeviceWorker of its own: kernels never run in the server's process, which a crash would end.
 Each connection lies in a local worker, since TVM's client can block for ever.
 """
 
@@ -17,7 +17,7 @@ import tvm.rpc
 from .._register import RUN_TRIAL
 from ..errors import Error
 from ..runtime.workers import Failure, Worker
-from .device_worker import Job, ReferenceFailure, Station
+from .device_worker import DeviceWorker, Job, ReferenceFailure
 
 PATIENCE = 60.0  # seconds with no server at all
 _CONNECT_SECONDS = 15
@@ -119,9 +119,9 @@ def serve(signature: str, effort: int, timeout: float, reference: bytes, *candid
     """The server's side of `_send`."""
     try:
         job = Job(str(signature), bytes(reference), [*map(bytes, candidates)], effort, timeout)
-        return json.dumps({"seconds": _station().run(job)})
+        return json.dumps({"seconds": _device_worker().run(job)})
     except Failure as failure:
         return json.dumps({"kind": type(failure).__name__, "reason": str(failure)})
 
 
-_station = functools.cache(Station)  # a server forks for each connection, and this ends with it
+_device_worker = functools.cache(DeviceWorker)  # a server forks for each connection, and this ends with it

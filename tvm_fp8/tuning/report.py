@@ -27,7 +27,7 @@ class Progress:
         if self.quiet:
             return
         total, live = max(min(self.trials, len(task.space)), len(trials)), sys.stderr.isatty()
-        clear = "\r\033[K" * live
+        clear = "\r\033[K" if live else ""
         if (last := trials[-1]).failure and last not in self.failed:
             self.failed.add(last)
             print(f"{clear}failed: {last.record.settings}: {last.failure}", file=sys.stderr)

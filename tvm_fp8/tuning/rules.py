@@ -60,7 +60,7 @@ class MatmulRule(ms.schedule_rule.PyScheduleRule):
         # other shared memory, which TVM's rules would use.
         tiled = any(isinstance(space.configs[0], TileConfig) for space in self._spaces.values())
         own = range(len(children)) if tiled or normalize(func) is not func else _own_positions(func)
-        for reserved in [children[at] for at in sorted(own)] + [root] * (len(own) == len(children)):
+        for reserved in [children[at] for at in sorted(own)] + ([root] if len(own) == len(children) else []):
             sch.annotate(reserved, annotations.RESERVED, 1)
             sch.annotate(reserved, annotations.NO_RULE, "None")
         for key, space in self._spaces.items():
@@ -83,8 +83,15 @@ def _own_positions(func: tirx.PrimFunc) -> set[int]:
     plain = plain_stages(func)
     own: dict[int, Stage] = {}
     for matmul in filter(None, (describe(func, stage) for stage in plain)):
-        sequel = matmul.sequel
-        members = [matmul.product, matmul.total, *matmul.tail, sequel.gate, sequel.peak, *sequel.followers]
+        epilogue = matmul.epilogue
+        members = [
+            matmul.product,
+            matmul.total,
+            *matmul.epilogue.elementwise,
+            epilogue.gate,
+            epilogue.amax,
+            *epilogue.followers,
+        ]
         own |= {stage.position: stage for stage in filter(None, members) if is_narrow(matmul)}
     for stage in reversed(plain):
         if stage.is_map and any(member.loads(stage.output) for member in own.values()):

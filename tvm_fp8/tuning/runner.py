@@ -11,7 +11,7 @@ from tvm.s_tir import meta_schedule as ms
 from ..errors import Error
 from ..runtime.workers import Failure
 from .builder import CANDIDATE, REFERENCE, SIGNATURE
-from .device_worker import Job, Station
+from .device_worker import DeviceWorker, Job
 from .farm import Farm
 
 TIMEOUT = 10.0
@@ -25,7 +25,7 @@ class RunnerPool:
         if not timeout > 0:
             raise Error(f"the timeout must be a positive number of seconds, not {timeout}")
         self.timeout = timeout
-        self.devices = Station() if farm is None else Farm(farm)
+        self.devices = DeviceWorker() if farm is None else Farm(farm)
         self._threads = ThreadPoolExecutor(1 if farm is None else _MOST_SERVERS)
 
     def run(
@@ -63,7 +63,7 @@ class Runner(ms.runner.PyRunner):
             raise Error("tvm_fp8.tuning.Runner takes only the artifacts of tvm_fp8.tuning.Builder")
         candidate, checked = (folder / CANDIDATE).read_bytes(), (folder / REFERENCE).exists()
         reference = (folder / REFERENCE).read_bytes() if checked else candidate
-        future = self._pool.run((folder / SIGNATURE).read_text(), reference, [candidate] * checked)
+        future = self._pool.run((folder / SIGNATURE).read_text(), reference, ([candidate] if checked else []))
         return hash(reference), checked, future
 
     def _result(self, key: int, checked: bool, future: Future[list[float]]) -> ms.runner.RunnerResult:

@@ -80,7 +80,7 @@ def _tasks_of(func: tirx.PrimFunc, target: Target, rows: Sequence[int]) -> Itera
     func = func if root_block(func) else normal  # a trace annotates the root
     matmuls = [matmul for _, matmul in lookup.matmuls(normal, target)]
     symbolic = [matmul.rows for matmul in matmuls if static(matmul.m) is None]
-    steps = [*dict.fromkeys(map(step, rows or symbolic[:1]))] if symbolic else [0] * bool(matmuls)
+    steps = [*dict.fromkeys(map(step, rows or symbolic[:1]))] if symbolic else ([0] if matmuls else [])
     for top in steps:
         planned, normal = (x.with_attr(EXPECTED_ROWS, top) if top else x for x in (func, normal))
         matmuls = [replace(matmul, rows=top or matmul.rows) for matmul in matmuls]
@@ -165,7 +165,9 @@ class Session(contextlib.AbstractContextManager["Session"]):
                 except ReferenceFailure as failure:
                     raise Error(f"cannot tune {task.space.problem.product}: {failure}") from None
                 except Failure as failure:
-                    self._store(task, Trial(record, FAILED, _plain(f"{'build: ' * building}{failure}")))
+                    self._store(
+                        task, Trial(record, FAILED, _plain(f"{'build: ' if building else ''}{failure}"))
+                    )
 
     def hold_final(self, task: Task) -> None:
         """Times the best few side by side. The fastest of many trials owes part of its lead to luck."""

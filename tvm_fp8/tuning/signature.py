@@ -138,7 +138,7 @@ def _lead(matmul: "Matmul") -> int:
 
 def _group_tables(params: Sequence[Any], matmul: "Matmul") -> list[Any]:
     """The offsets or counts that decide which rows a grouped matmul stores."""
-    guard = matmul.tail[-1].guard if matmul.grouped else []
+    guard = matmul.epilogue.elementwise[-1].guard if matmul.grouped else []
     read = find(guard, tvm.ir.TensorLoad)
     return [x for x in params if len(x.shape) == 1 and any(load.source.same_as(x) for load in read)]
 

@@ -22,8 +22,8 @@ def f32(x):
     return x.astype("float32")
 
 
-def define(tail, extras=(), n=N, k=K, accumulate="precise"):
-    """`tail(sums, *extras)` gives the output. An extra is (its dtype, its axes, such as "mn")."""
+def define(epilogue, extras=(), n=N, k=K, accumulate="precise"):
+    """`epilogue(sums, *extras)` gives the output. An extra is (its dtype, its axes, such as "mn")."""
     extent = {"m": te.var("m", "int32"), "n": n, "k": k}
     a, b = te.placeholder((extent["m"], k), E4M3, "a"), te.placeholder((n, k), E4M3, "b")
     r = te.reduce_axis((0, k), "r")
@@ -31,7 +31,9 @@ def define(tail, extras=(), n=N, k=K, accumulate="precise"):
     inputs = [
         te.placeholder([extent[x] for x in axes], dtype, f"x{at}") for at, (dtype, axes) in enumerate(extras)
     ]
-    return te.create_prim_func([a, b, *inputs, tail(sums, *inputs)]).with_attr("fp8.accumulate", accumulate)
+    return te.create_prim_func([a, b, *inputs, epilogue(sums, *inputs)]).with_attr(
+        "fp8.accumulate", accumulate
+    )
 
 
 def gelu_and_residual(sums, bias, residual):
@@ -60,7 +62,7 @@ def row_sums(sums):
 
 GELU = [("float32", "n"), ("bfloat16", "mn")]
 SYMBOLIC = {"n": te.var("n", "int32"), "k": te.var("k", "int32")}
-# name: (tail, extras, other arguments of `define`, the reference, its number of kernels)
+# name: (epilogue, extras, other arguments of `define`, the reference, its number of kernels)
 CASES = {
     "gelu_residual": (gelu_and_residual, GELU, {}, exact_gelu_and_residual, 1),
     "gelu_residual_fast": (gelu_and_residual, GELU, {"accumulate": "fast"}, exact_gelu_and_residual, 1),
@@ -74,8 +76,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_what_can_be_fused_is_one_kernel_with_no_spills(name):
-    tail, extras, arguments, _, kernels = CASES[name]
-    binary = build(scheduled(define(tail, extras, **arguments), HOPPER), HOPPER).binary
+    epilogue, extras, arguments, _, kernels = CASES[name]
+    binary = build(scheduled(define(epilogue, extras, **arguments), HOPPER), HOPPER).binary
     assert (binary.ptx.count(".entry"), binary.spilled_bytes) == (kernels, 0)
     assert "wgmma.mma_async" in binary.ptx
 
@@ -83,8 +85,8 @@ def test_what_can_be_fused_is_one_kernel_with_no_spills(name):
 @pytest.mark.gpu.with_args(Feature.WGMMA)
 @pytest.mark.parametrize("name", CASES)
 def test_matches_float64_on_the_gpu(name):
-    tail, extras, arguments, reference, _ = CASES[name]
-    func = define(tail, extras, **arguments)
+    epilogue, extras, arguments, reference, _ = CASES[name]
+    func = define(epilogue, extras, **arguments)
     kernel = tvm_fp8.compile(func)
     shapes = (
         [(M, 77, 205), (5, N, 0), (5, 0, K), (0, N, K)]
@@ -99,7 +101,7 @@ def test_matches_float64_on_the_gpu(name):
         )
         expected = reference(product(a, b), *(x.astype("float64") for x in more))
         got = run(kernel, (a, b, *more), expected.shape, str(func.params[-1].dtype), tvm.cuda())
-        tolerance = 1e-3 if tail is gelu_and_residual else 0
+        tolerance = 1e-3 if epilogue is gelu_and_residual else 0
         np.testing.assert_allclose(got.astype("float64"), expected, rtol=tolerance, atol=tolerance)
 
 

@@ -18,12 +18,12 @@ KERNELS = {
     "fast": (spec(**LARGE, **FAST, **ROWS), TileConfig(n=256, cluster=2, prefetch=2)),
     "blocks": (spec(**LARGE, **BLOCKS), TileConfig(n=192)),
     "fours": (spec(n=22016, k=11008, **BLOCKS), TileConfig(n=192, cluster=4, across=True)),
-    "waves": (spec(**LARGE, **ROWS), TileConfig(waves=2)),
+    "m_repeats": (spec(**LARGE, **ROWS), TileConfig(m_repeats=2)),
     "split": (spec(**LARGE), TileConfig(n=32, warpgroups=1, swap=True, split_k=4)),
     "contiguous": (spec(**LARGE, **BLOCKS, grouping="contiguous", groups=4), TileConfig()),
     "ping_pong": (  # its panels would fill shared memory to the last byte
         spec(**LARGE, **FAST, **ROWS),
-        TileConfig(n=192, warpgroups=1, waves=2, ping_pong=True),
+        TileConfig(n=192, warpgroups=1, m_repeats=2, ping_pong=True),
     ),
     "grouped": (spec(**LARGE, grouping="masked", groups=4), TileConfig()),
 }
@@ -91,7 +91,7 @@ def test_the_copy_engine_fetches_the_scales_of_each_k_tile(name):
 
 
 def test_each_fragment_becomes_one_threads_registers():
-    sums = [x for x in after("DistributeFragments", "waves").buffers if x.name.startswith("sum")]
+    sums = [x for x in after("DistributeFragments", "m_repeats").buffers if x.name.startswith("sum")]
     assert [int(x.shape[0]) for x in sums] == [64] * 3  # two running sums, and one partial sum for both
 
 
@@ -100,11 +100,11 @@ def test_split_k_sends_each_slice_before_it_waits():
 
 
 def test_zeroing_is_folded_into_the_first_mma():
-    mmas = calls(after("OrderMmas", "waves").body, ops.MMA)
+    mmas = calls(after("OrderMmas", "m_repeats").body, ops.MMA)
     assert [bool(call.args[4].value) for call in mmas] == [False, True, True, True] * 2
 
 
-@pytest.mark.parametrize(("name", "runs"), [("fast", 1), ("blocks", 1), ("waves", 2)])
+@pytest.mark.parametrize(("name", "runs"), [("fast", 1), ("blocks", 1), ("m_repeats", 2)])
 def test_a_stage_is_released_only_when_its_last_mma_has_ended(name, runs):
     loop = k_loop(after("PipelineStages", name).body)
     readers = [x for x in loop.body.seq if role_of(x) == "compute"]
@@ -115,7 +115,7 @@ def test_panels_with_no_slot_leave_during_the_next_k_loop():
     kernel = after("OverlapEpilogue", "fast")
     (staging,) = [x for x in kernel.buffers if x.name == "panels"]
     assert len(calls(k_loop(role(kernel, "compute")), ops.STORE_PANEL)) == 4 - int(staging.shape[0]) > 0
-    crowded = role(after("OverlapEpilogue", "waves"), "compute")
+    crowded = role(after("OverlapEpilogue", "m_repeats"), "compute")
     assert not calls(k_loop(crowded), ops.STORE_PANEL)  # no spare registers
 
 
@@ -136,7 +136,7 @@ def test_a_warpgroup_hands_over_before_its_mmas_end_and_touches_no_barrier_of_th
 
 
 def test_only_the_promotion_lies_between_a_rotated_loops_mmas():
-    loop = k_loop(role(after("RotateKLoop", "waves"), "compute"))
+    loop = k_loop(role(after("RotateKLoop", "m_repeats"), "compute"))
     assert int(loop.extent) == LARGE["k"] // 128 - 1
     assert (
         steps(loop.body) == "wait mma_wait mma_begin mma mma_commit release mma_wait mma_begin mma mma_commit"

@@ -153,7 +153,7 @@ def test_block_scales_on_a_matrix_narrower_than_a_tile():
 @pytest.mark.parametrize(
     ("run", "arch"), [(simulated, "sm_80"), (simulated, "gfx1200"), pytest.param(on_gpu, "sm_89", marks=GPU)]
 )
-def test_a_batch_with_b_stored_transposed_and_a_transposed_tail(run, arch):
+def test_a_batch_with_b_stored_transposed_and_a_transposed_epilogue(run, arch):
     a, b = te.placeholder((2, 21, 48), E4M3, "a"), te.placeholder((2, 48, 20), E5M2, "b")
     residual, k = te.placeholder((2, 20, 21), "float32", "residual"), te.reduce_axis((0, 48), "k")
     c = te.compute(
@@ -198,8 +198,8 @@ def test_the_space_never_saturates_and_holds_the_heuristics_choice():
     space, rows = warp_family.space(found, target), warp_family.instructions(found, target)
     assert warp_family.heuristic(found, target) in space
     assert {rows[config.instruction].name for config in space} == {"mma_m16n8k32_s8_s8", "mma_m16n8k16_s8_s8"}
-    assert not any(warp_family.objection(found, config, target) for config in space[::20])
-    assert warp_family.objection(found, WarpConfig(instruction=1), target)
+    assert not any(warp_family.why_unfit(found, config, target) for config in space[::20])
+    assert warp_family.why_unfit(found, WarpConfig(instruction=1), target)
 
 
 @pytest.mark.parametrize(("run", "arch"), [(simulated, "sm_80"), pytest.param(on_gpu, "sm_80", marks=GPU)])

@@ -160,7 +160,7 @@ def _load_operand(kernel: Kernel, nest: Nest, analyzer: Any, halved: bool) -> St
         load = ops.LOAD_TILE(
             ops.address(nest.buffer, *nest.indices), source, height, columns, blocks, ops.UNSET
         )
-        steps = [load, *[ops.PREFETCH_TILE(depth, source, height, columns, blocks)] * bool(depth)]
+        steps = [load, *([ops.PREFETCH_TILE(depth, source, height, columns, blocks)] if depth else [])]
         loads += substitute(steps, dict(zip(nest.variables, (*at, row, 0), strict=True)))
     return in_role(LOAD, *loads)
 

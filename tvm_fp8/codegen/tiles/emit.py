@@ -146,4 +146,7 @@ def _branch_free_sigmoid(call: Any) -> Expr:
 
 def _cluster_sync(publishes: bool) -> list[Expr]:
     """Barriers have a fence of their own. Anything else that threads stored needs a release."""
-    return [ptx("barrier.cluster.arrive" + ".relaxed" * (not publishes)), ptx("barrier.cluster.wait")]
+    return [
+        ptx("barrier.cluster.arrive" + (".relaxed" if not publishes else "")),
+        ptx("barrier.cluster.wait"),
+    ]

@@ -115,7 +115,7 @@ def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str) -> 
         loads = rewrite_calls(loads, ops.LOAD_TILE, lambda *args: ops.LOAD_TILE(*args[:-1], ring.filled))
         # Threads read scales, and the copy engine overwrites them.
         by_threads = kernel.has_tensor_memory or any(int(call.args[2]) == 1 for call in tiles)
-        fence = [ops.FENCE_PROXY()] * (reader == COMPUTE and by_threads)
+        fence = [ops.FENCE_PROXY()] if reader == COMPUTE and by_threads else []
         producers.append(in_role(LOAD, ring.wait_empty(), *fence, expect, loads, ring.advance()))
         arrivals += 1
     if signals := [
@@ -173,7 +173,7 @@ def _issue(ring: Ring, steps: list[Stmt], sharers: int) -> tuple[list[Stmt], lis
     # No thread sees another block's arrivals land but by waiting for them, and a block must outlive them.
     drain = in_role(LOAD, unrolled("stage", ring.stages, lambda _: seq(ring.wait_empty(), ring.advance())))
     body = [*steps[:first], in_role(ISSUE, ring.wait_full()), *steps[first:last], release, *steps[last:]]
-    return body, [], [drain] * (blocks > 1)
+    return body, [], ([drain] if blocks > 1 else [])
 
 
 def _read(ring: Ring, loop: Any, steps: list[Stmt], filled: set[Buffer]) -> tuple[list[Stmt], list[Expr]]:

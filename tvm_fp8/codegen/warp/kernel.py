@@ -263,7 +263,7 @@ def children(stmt: Stmt) -> list[Stmt]:
     if isinstance(stmt, tirx.SeqStmt):
         return list(stmt.seq)
     if isinstance(stmt, tirx.IfThenElse):
-        return [stmt.then_case] + [stmt.else_case] * (stmt.else_case is not None)
+        return [stmt.then_case] + ([stmt.else_case] if stmt.else_case is not None else [])
     return [stmt.body] if isinstance(stmt, tirx.For | tirx.While | tirx.AttrStmt) else []
 
 

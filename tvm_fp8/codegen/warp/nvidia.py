@@ -85,7 +85,7 @@ class Nvidia:
         types = ".".join(short_name(operand.register_dtype) for operand in (row.d, row.a, row.b))
         if row.a.layout is None:
             return _drained_wgmma(f"{shape}.{types}", row, d, a[0], b[0])
-        saturate = ".satfinite" * (row.modifier == SATURATING)
+        saturate = ".satfinite" if row.modifier == SATURATING else ""
         text = f"mma.sync.aligned.{shape}.row.col{saturate}.{types}.{row.d.short_name}"
         return _ptx(text, *sums, *[place.load() for place in a + b], *sums)
 
@@ -119,7 +119,7 @@ def _pick(values: list[int], index: Expr) -> Expr:
 def _drained_wgmma(variant: str, row: MatrixInstruction, d: list[Place], a: Place, b: Place) -> Stmt:
     pins = [T.cuda.func_call("fp8_pin_sum", place.address(), source_code=_PIN) for place in d]
     # Add to the sums, and negate neither operand. Only 16-bit operands have the two flags that transpose.
-    flags = [T.bool(True), 1, 1] + [0, 0] * (row.a.dtype not in FORMATS)
+    flags = [T.bool(True), 1, 1] + ([0, 0] if row.a.dtype not in FORMATS else [])
     operands = *[place.load() for place in d], _descriptor(a), _descriptor(b), *flags
     return ir.seq(
         *pins,

@@ -73,13 +73,13 @@ def _ring(kernel: Kernel, main: Any) -> Stmt:
         start = ir.seq(
             *[tirx.AllocBuffer(buffer) for copy in copies for buffer in copy.registers],
             ir.when(wanted, *[copy.start for copy in copies]),
-            *[nvidia.commit_copies()] * kernel.vendor.copies_asynchronously,
+            *([nvidia.commit_copies()] if kernel.vendor.copies_asynchronously else []),
         )
         return start, ir.when(wanted, *[copy.finish for copy in copies])
 
     first = kernel.variable("stage", stages - 1, k)
     start, finish = fill(k + (stages - 1))
-    ready = [nvidia.wait_for_copies(stages - 2)] * kernel.vendor.copies_asynchronously
+    ready = [nvidia.wait_for_copies(stages - 2)] if kernel.vendor.copies_asynchronously else []
     if any(MMA_SYNC.matches(x) and shared_operands(x) for x, _, _ in collectives(compute)):
         ready.append(nvidia.proxy_fence())
     body = ir.seq(*ready, barrier(), start, in_stage(compute, k), finish)

@@ -67,7 +67,7 @@ class Outline:
     def _find_instruction(self, target: Any) -> None:
         found, machine = calls(self.root, MMA_ASYNC), architecture(target)
         path = tuple(loop for loop in self.loops[::-1] if calls(loop, MMA_ASYNC))
-        variants = sorted({call.args[0].value + "_swapped" * int(call.args[4]) for call in found})
+        variants = sorted({call.args[0].value + ("_swapped" if int(call.args[4]) else "") for call in found})
         require(len(variants) == 1, path, f"a kernel uses one instruction, not {' and '.join(variants)}")
         self.row, self.swapped = INSTRUCTIONS[found[0].args[0].value], bool(int(found[0].args[4]))
         able = ", ".join(name for name, x in ARCHITECTURES.items() if x.has(self.row.needs))
