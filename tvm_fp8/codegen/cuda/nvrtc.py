@@ -49,6 +49,7 @@ def compile_source(source: str, arch: str) -> Binary:
     source = _without_unused_traits(source)
     source = _PRELUDE + _TENSOR_MAP * ("CUtensorMap" in source) + source
     options = [f"--gpu-architecture={arch}", "-default-device", "--device-int128", "--ptxas-options=-v"]
+    options += ["--no-cache"]  # a hit in the driver's cache comes with no report from ptxas
     options += [f"-I{folder}" for folder in _include_folders()]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, None, None)
 
