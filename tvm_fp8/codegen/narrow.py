@@ -7,7 +7,7 @@ from ..legalize.compute import legalize_compute
 from ..legalize.packing import pack_sub_byte
 from ..legalize.passes import function_pass
 from ..legalize.storage import legalize_storage
-from ..legalize.support import native_formats, stored_types, target_of
+from ..legalize.support import emulated_types, native_formats, stored_types, target_of
 from ..legalize.temporaries import spill_lets
 from ..legalize.values import formats_in
 from .conversions import convert_natively
@@ -27,7 +27,7 @@ def bfloat16() -> Pass:
     """TVM's `BF16ComputeLegalize`, for the functions that `arithmetic` left alone."""
 
     def transform(func: tirx.PrimFunc) -> tirx.PrimFunc:
-        return func if formats_in(func) else _apply(tirx.transform.BF16ComputeLegalize(), func)
+        return func if emulated_types(func) else _apply(tirx.transform.BF16ComputeLegalize(), func)
 
     return function_pass("BF16ComputeLegalize", transform)
 

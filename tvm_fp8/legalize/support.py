@@ -37,12 +37,14 @@ def target_of(func: tirx.PrimFunc) -> Target:
 
 
 def emulated_types(func: tirx.PrimFunc) -> set[str]:
-    """A function's narrow floats. Beside them, bfloat16 too where the target has none.
+    """A function's narrow floats. Beside them, bfloat16 too where the target has none; on AMD, always.
 
     TVM bug: its bfloat16 legalization does not round intermediate values, and can turn NaN into −0.
+    It also widens temporaries to float32, though matrix instructions read their bits.
     """
     narrow = {fmt.dtype for fmt in formats_in(func)}
-    return narrow | {"bfloat16"} if narrow and _lacks_bfloat16(func) else narrow
+    wanted = narrow or (target_of(func).kind.name == "rocm" and "bfloat16" in elements_in(func))
+    return narrow | {"bfloat16"} if wanted and _lacks_bfloat16(func) else narrow
 
 
 def stored_types(func: tirx.PrimFunc) -> set[str]:
