@@ -45,6 +45,7 @@ class Operand:
     # Whether its tiles can be fetched as they lie: K contiguous, and rows a multiple of 16 bytes.
     in_place: bool
     in_place_unpadded: bool  # the same, given that no tile overhangs its last row
+    in_place_transposed: bool = False  # as `in_place`, but with M or N contiguous
 
 
 @dataclass(frozen=True)
@@ -283,21 +284,26 @@ def _operand(
     analyzer = tvm.sym.Analyzer()
     for axis in product.block.iter_vars:
         analyzer.bind(axis.var, axis.dom)
-    fits = False
-    if len(source.indices) >= 2:
+
+    def lies_as(slow: Any, fast: Any) -> bool:
+        if len(source.indices) < 2:
+            return False
         *outer, down, along = source.indices
-        offsets = [analyzer.simplify(down - row), analyzer.simplify(along - k)]
+        offsets = [analyzer.simplify(down - slow), analyzer.simplify(along - fast)]
         elements = row_unit(source.source.dtype)
-        fits = (
+        return (
             not uses([*outer, *offsets], row, k)
-            and uses(down, row)
+            and uses(down, slow)
             and (not pads_k or _ends_at_edge(product, k, source))
             and not source.source.strides
             and analyzer.can_prove(source.source.shape[-1] % elements == 0)
             and analyzer.can_prove(offsets[1] % (elements if pads_k else min(elements, _MX_BLOCK)) == 0)
             and all(only_clips(guard, source.source, source.indices, analyzer) for guard in guards)
         )
-    return Operand(str(load.source.dtype), read_index, fits and _ends_at_edge(product, row, source), fits)
+
+    fits, transposed = lies_as(row, k), lies_as(k, row)
+    clipped = (fits or transposed) and _ends_at_edge(product, row, source)
+    return Operand(str(load.source.dtype), read_index, fits and clipped, fits, transposed and clipped)
 
 
 def _ends_at_edge(product: Stage, axis: Any, source: Any) -> bool:
