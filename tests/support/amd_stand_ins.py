@@ -17,13 +17,15 @@ _FOLDERS = (
     _ROOT.parent / "shared/amd-layouts",
 )
 _FORMATS = {"fp8": "float8_e4m3fn", "bf8": "float8_e5m2"}
+_HALVES = {"f16": "float16", "bf16": "bfloat16"}
 _FNUZ = {"fp8": "float8_e4m3fnuz", "bf8": "float8_e5m2fnuz"}
 
 
 @functools.cache
-def table(family, shape):
+def table(family, shape, itemsize):
     """For each of A, B and D, the arrays (row, column, lane, byte of that lane). B's row is k."""
-    name = f"{'rdna4' if family == 'wmma' else 'cdna3'}_v_{family}_f32_{shape}_fp8_fp8.csv"
+    types = "fp8_fp8" if itemsize == 1 else "f16"
+    name = f"{'rdna4' if family == 'wmma' else 'cdna3'}_v_{family}_f32_{shape}_{types}.csv"
     path = next((p for folder in _FOLDERS if folder and (p := Path(folder, name)).exists()), None)
     if path is None:
         pytest.skip(f"needs AMD's table {name}: see docs/amd.md")
@@ -36,7 +38,7 @@ def table(family, shape):
 
 
 def stand_ins(arch):
-    formats = _FNUZ if arch == "gfx942" else _FORMATS
+    formats = _HALVES | (_FNUZ if arch == "gfx942" else _FORMATS)
 
     def make(call, compiler):
         name = tvm.target.codegen.llvm_get_intrinsic_name(int(call.args[0]))
@@ -45,11 +47,14 @@ def stand_ins(arch):
             return lambda wave: None
         if name == "llvm.fmuladd":
             return lambda wave: operands[0](wave) * operands[1](wave) + operands[2](wave)
-        matrix = re.fullmatch(r"llvm\.amdgcn\.(wmma|mfma)\.f32\.(\w+)\.(\w+)\.(\w+)", name)
+        matrix = re.fullmatch(r"llvm\.amdgcn\.(wmma|mfma)\.f32\.([\dx]+)\.?([a-z]\w+)(?:\.1k|\.(\w+))?", name)
         assert matrix, f"no stand-in for {name}"
         family, shape, a, b = matrix.groups()
+        dtypes = formats[a], formats[b or a]
         assert all(int(modifier) == 0 for modifier in call.args[4:])
-        return functools.partial(_multiply, table(family, shape), (formats[a], formats[b]), operands[:3])
+        return functools.partial(
+            _multiply, table(family, shape, np.dtype(dtypes[0]).itemsize), dtypes, operands[:3]
+        )
 
     return make
 

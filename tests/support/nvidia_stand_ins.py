@@ -54,11 +54,11 @@ def _wait(warp, _words, operands, _writers):
             memory[cells] = data
 
 
-def _load_matrices(warp, _words, operands, writers):
+def _load_matrices(warp, words, operands, writers):
     assert warp.active.all()
-    rows = _shared(warp, operands[-1]).read(warp, 16).view(np.uint32)
-    for matrix, write in enumerate(writers[:-1]):
-        write(warp, rows[8 * matrix + GROUP, MEMBER])
+    rows = _shared(warp, operands[-1]).read(warp, 16).view(np.uint16)
+    for matrix, write in zip(rows.reshape(4, 8, 8), writers[:-1], strict=False):
+        write(warp, (matrix.T if "trans" in words else matrix)[GROUP, 2 * MEMBER + np.arange(2)])
 
 
 def _mma(warp, words, operands, writers):

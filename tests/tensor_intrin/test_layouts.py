@@ -22,7 +22,7 @@ from tvm_fp8.tensor_intrin.layout import FragmentLayout
 
 @pytest.mark.parametrize("row", warp.RDNA4_WMMA + warp.CDNA_MFMA, ids=lambda row: row.name)
 def test_amd_layouts_equal_amds_tables(row):
-    tables = amd_stand_ins.table(row.family, "{}x{}x{}".format(*row.shape))
+    tables = amd_stand_ins.table(row.family, "{}x{}x{}".format(*row.shape), ir.itemsize(row.a.dtype))
     for name, operand in zip("ABD", (row.a, row.b, row.d), strict=True):
         down, across, lane, byte = tables[name]
         assert len(lane) == operand.layout.threads * operand.layout.values

@@ -28,7 +28,8 @@ class Feature(Flag):
     TMA = auto()  # tensor copies, clusters and dependent launch
     WGMMA = auto()
     TCGEN05 = auto()
-    WMMA_FP8 = auto()
+    WMMA_FP8 = auto()  # RDNA4's, which takes f16 and bf16 too
+    MFMA = auto()  # on f16 and bf16
     MFMA_FNUZ = auto()
     MFMA_FP8 = auto()
 
@@ -53,6 +54,8 @@ _AMPERE = Feature.MMA_SYNC
 _ADA = _AMPERE | Feature.CVT_FP8 | Feature.MMA_FP8
 _HOPPER = _ADA | Feature.TMA
 _BLACKWELL = _HOPPER | Feature.CVT_FP6_FP4
+_CDNA3 = Feature.MFMA | Feature.CVT_FNUZ | Feature.MFMA_FNUZ
+_CDNA4 = Feature.MFMA | Feature.CVT_FP8 | Feature.MFMA_FP8
 
 CPU = Architecture("llvm", "llvm")
 ARCHITECTURES = {
@@ -71,9 +74,9 @@ ARCHITECTURES = {
         Architecture("sm_120", "cuda", _HOPPER, 99 * _KB, 170),
         Architecture("sm_120a", "cuda", _BLACKWELL | Feature.MMA_F8F6F4, 99 * _KB, 170),
         Architecture("sm_121a", "cuda", _BLACKWELL | Feature.MMA_F8F6F4, 99 * _KB, 48),
-        Architecture("gfx90a", "rocm", Feature.NONE, 64 * _KB, 104, 64),
-        Architecture("gfx942", "rocm", Feature.CVT_FNUZ | Feature.MFMA_FNUZ, 64 * _KB, 304, 64),
-        Architecture("gfx950", "rocm", Feature.CVT_FP8 | Feature.MFMA_FP8, 160 * _KB, 256, 64),
+        Architecture("gfx90a", "rocm", Feature.MFMA, 64 * _KB, 104, 64),
+        Architecture("gfx942", "rocm", _CDNA3, 64 * _KB, 304, 64),
+        Architecture("gfx950", "rocm", _CDNA4, 160 * _KB, 256, 64),
         Architecture("gfx1200", "rocm", Feature.CVT_FP8 | Feature.WMMA_FP8, 64 * _KB, 32),
         Architecture("gfx1201", "rocm", Feature.CVT_FP8 | Feature.WMMA_FP8, 64 * _KB, 64),
     )

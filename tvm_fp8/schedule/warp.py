@@ -9,7 +9,8 @@ from typing import Any
 
 from tvm import s_tir
 
-from ..ir import ceil_div, static
+from ..codegen.warp.kernel import Vendor, can_transpose
+from ..ir import Load, ceil_div, find, static
 from ..match.matmul import Matmul
 from ..tensor_intrin.instruction import MatrixInstruction
 from ..tensor_intrin.registry import get_intrin
@@ -43,13 +44,15 @@ def promotes(matmul: Matmul, row: MatrixInstruction) -> bool:
 
 
 def apply(
-    sch: s_tir.Schedule, matmul: Matmul, config: WarpConfig, row: MatrixInstruction, shared: str
+    sch: s_tir.Schedule, matmul: Matmul, config: WarpConfig, row: MatrixInstruction, vendor: Vendor
 ) -> None:
-    """`shared` is the scope of the stages."""
     blocks = stages.prepare(sch, matmul, config.rows, config.columns, config.depth)
     product, total, out = blocks.product, blocks.total, blocks.out
+    transposed = {
+        x.read_index for x in (matmul.a, matmul.b) if x.in_place_transposed and can_transpose(vendor, row)
+    }
     for operand in (matmul.a, matmul.b):
-        if not operand.in_place:
+        if not (operand.in_place or operand.read_index in transposed):
             stages.repack(sch, product, operand.read_index)
     promoted = promotes(matmul, row)
     if promoted and not matmul.scale_block:
@@ -77,9 +80,11 @@ def apply(
     sch.bind(warp_column, "threadIdx.y")
     marks: list[tuple[Any, str, int | str]] = [(k_tiles, RING, config.stages)]
     for read_index in (0, 1):
-        copy = sch.cache_read(product, read_index, shared)
+        copy = sch.cache_read(product, read_index, vendor.shared_scope)
         stages.inline_views(sch, copy)  # zero padding becomes the copy's fill
         load = sch.cache_read(product, read_index, "local")
+        if read_index in transposed:
+            _read_transposed(sch, product, read_index, copy, load)
         sch.compute_at(load, k_steps, preserve_unit_loops=True)
         sch.compute_at(copy, k_tiles, preserve_unit_loops=True)
         marks += [(sch.get_loops(copy)[-2], BLOCK_COPY, 1), (sch.get_loops(load)[-2], LANES, row.name)]
@@ -101,6 +106,19 @@ def apply(
 def _band(matmul: Matmul, config: WarpConfig) -> int:
     tiles = ceil_div(static(matmul.n) or 1, config.columns)
     return max(width for width in range(1, _BAND + 1) if tiles % width == 0)
+
+
+def _read_transposed(sch: s_tir.Schedule, product: Any, read_index: int, copy: Any, load: Any) -> None:
+    """The stage lies as the operand does, [..., k, rows], and the fragment as ever, [..., rows, k]."""
+    block = sch.get(product)
+    (access,) = find(block.body, Load, lambda x: x.source.same_as(block.reads[read_index].source))
+    rank = {span.min: at for at, span in enumerate(block.writes[0].region)}
+    *lead, rows, k = sorted(
+        range(len(access.indices)), key=lambda at: rank.get(access.indices[at], len(rank))
+    )
+    for stage, order in ((copy, [*lead, k, rows]), (load, [*lead, rows, k])):
+        sch.transform_layout(stage, ("write", 0), lambda *at: [at[i] for i in order])  # noqa: B023
+        sch.reorder_block_iter_var(stage, order)
 
 
 def _cut_into_instructions(sch: s_tir.Schedule, product: Any, row: MatrixInstruction) -> tuple[Any, Any]:

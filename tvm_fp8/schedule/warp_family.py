@@ -89,7 +89,7 @@ def apply(sch: s_tir.Schedule, matmul: Matmul, config: WarpConfig, target: Targe
         )
     if reason := _misfit(matmul, config, rows[config.instruction], target):
         raise Error(f"{config} does not fit: {reason}")
-    warp.apply(sch, matmul, config, rows[config.instruction], vendor(architecture(target)).shared_scope)
+    warp.apply(sch, matmul, config, rows[config.instruction], vendor(architecture(target)))
 
 
 def why_unfit(matmul: Matmul, config: WarpConfig, target: Target) -> str | None:

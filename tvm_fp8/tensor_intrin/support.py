@@ -20,6 +20,7 @@ EVIDENCE = {
     Feature.MMA_F8F6F4: SIMULATED,
     Feature.TCGEN05: SIMULATED,
     Feature.WMMA_FP8: SIMULATED,
+    Feature.MFMA: SIMULATED,
     Feature.MFMA_FNUZ: SIMULATED,
     Feature.MFMA_FP8: SIMULATED,
 }

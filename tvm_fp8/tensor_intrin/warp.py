@@ -4,6 +4,7 @@ from itertools import product
 
 from ..hardware.formats import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
 from ..hardware.targets import Feature
+from ..ir import unpacked_size
 from . import tcgen05, wgmma
 from .instruction import MatrixInstruction, Operand, Shape
 from .layout import COLUMN, ROW, Digit, FragmentLayout
@@ -14,18 +15,23 @@ INT8 = ("int8", "uint8")
 HALVES = ("float16", "bfloat16")
 SATURATING, WIDENING, F8F6F4 = "satfinite", "widen", "f8f6f4"
 
-# NVIDIA. Four neighbouring lanes share a row, and each holds four bytes of every sixteen.
-_QUADS = (Digit(4, COLUMN, 4), Digit(8, ROW, 1))
-_MMA_SUMS = FragmentLayout((Digit(4, COLUMN, 2), Digit(8, ROW, 1)), (Digit(2, COLUMN, 1), Digit(2, ROW, 8)))
+
+def _quads(run: int) -> tuple[Digit, Digit]:
+    """NVIDIA's lanes: four neighbours share a row, and take turns to hold `run` of its values."""
+    return Digit(4, COLUMN, run), Digit(8, ROW, 1)
+
+
+_MMA_SUMS = FragmentLayout(_quads(2), (Digit(2, COLUMN, 1), Digit(2, ROW, 8)))
 
 
 def _mma(k: int, a: str, b: str, d: str, needs: Feature, modifier: str = "") -> MatrixInstruction:
-    run, runs = Digit(4, COLUMN, 1), Digit(k // 16, COLUMN, 16)
+    word = 4 // unpacked_size(a)  # the values in a register
+    run, runs = Digit(word, COLUMN, 1), Digit(k // (4 * word), COLUMN, 4 * word)
     return MatrixInstruction(
         "mma",
         Shape(16, 8, k),
-        Operand(a, FragmentLayout(_QUADS, (run, Digit(2, ROW, 8), runs))),
-        Operand(b, FragmentLayout(_QUADS, (run, runs))),
+        Operand(a, FragmentLayout(_quads(word), (run, Digit(2, ROW, 8), runs))),
+        Operand(b, FragmentLayout(_quads(word), (run, runs))),
         Operand(d, _MMA_SUMS),
         needs,
         modifier,
@@ -42,8 +48,8 @@ def _widening_mma(a: str, b: str, wide: str) -> MatrixInstruction:
     return MatrixInstruction(
         "mma",
         Shape(16, 8, 16),
-        Operand(a, FragmentLayout(_QUADS, (pair, Digit(2, ROW, 8), pairs)), wide if a in OCP else ""),
-        Operand(b, FragmentLayout(_QUADS, (pair, pairs)), wide if b in OCP else ""),
+        Operand(a, FragmentLayout(_quads(4), (pair, Digit(2, ROW, 8), pairs)), wide if a in OCP else ""),
+        Operand(b, FragmentLayout(_quads(4), (pair, pairs)), wide if b in OCP else ""),
         Operand("float32", _MMA_SUMS),
         Feature.MMA_SYNC,
         WIDENING,
@@ -58,37 +64,47 @@ MMA_INT8 = [
     _mma(k, a, b, "int32", Feature.MMA_SYNC, modifier)
     for k, modifier, a, b in product((32, 16), ("", SATURATING), INT8, INT8)
 ]
+MMA_HALVES = [_mma(16, half, half, "float32", Feature.MMA_SYNC) for half in HALVES]
 MMA_WIDENING = [_widening_mma(a, b, "float16") for a, b in product(OCP, OCP)] + [
     _widening_mma(*pair, half) for half, fp8 in product(HALVES, OCP) for pair in ((half, fp8), (fp8, half))
 ]
 
 
-def _amd(family: str, size: int, wave: int, run: int, a: str, b: str, needs: Feature) -> MatrixInstruction:
+def _amd(family: str, size: int, k: int, a: str, b: str, needs: Feature) -> MatrixInstruction:
     """`size` lanes lie along the rows of an operand and along the columns of the sums.
 
-    Each further group of lanes takes the next eight values of k, and the next `run` rows of the sums.
+    Each further group of lanes takes the next eight bytes of k, and the next few rows of the sums.
     """
-    groups = wave // size
-    operand = FragmentLayout((Digit(size, ROW, 1), Digit(groups, COLUMN, 8)), (Digit(8, COLUMN, 1),))
+    wave, run = (32, 8) if family == "wmma" else (64, 4)
+    groups, along = wave // size, 8 // unpacked_size(a)
+    operand = FragmentLayout(
+        (Digit(size, ROW, 1), Digit(groups, COLUMN, along)),
+        (Digit(along, COLUMN, 1), Digit(k // (groups * along), COLUMN, groups * along)),
+    )
     sums = FragmentLayout(
         (Digit(size, COLUMN, 1), Digit(groups, ROW, run)),
         (Digit(run, ROW, 1), Digit(size // (groups * run), ROW, groups * run)),
     )
-    shape = Shape(size, size, 8 * groups)
+    shape = Shape(size, size, k)
     return MatrixInstruction(
         family, shape, Operand(a, operand), Operand(b, operand), Operand("float32", sums), needs
     )
 
 
-RDNA4_WMMA = [_amd("wmma", 16, 32, 8, a, b, Feature.WMMA_FP8) for a, b in product(OCP, OCP)]
+_SAME_HALVES = [(half, half) for half in HALVES]
+RDNA4_WMMA = [_amd("wmma", 16, 16, a, b, Feature.WMMA_FP8) for a, b in (*product(OCP, OCP), *_SAME_HALVES)]
 CDNA_MFMA = [
-    _amd("mfma", size, 64, 4, a, b, needs)
-    for formats, needs in ((FNUZ, Feature.MFMA_FNUZ), (OCP, Feature.MFMA_FP8))
-    for size, a, b in product((16, 32), formats, formats)
+    _amd("mfma", size, k // unpacked_size(a), a, b, needs)
+    for pairs, needs in (
+        (product(FNUZ, FNUZ), Feature.MFMA_FNUZ),
+        (product(OCP, OCP), Feature.MFMA_FP8),
+        (_SAME_HALVES, Feature.MFMA),
+    )
+    for (size, k), (a, b) in product(((16, 32), (32, 16)), pairs)
 ]
 
 # Where several rows can do a job, the earliest is the best.
-WARP_ROWS = MMA_FP8 + MMA_F8F6F4 + MMA_INT8 + MMA_WIDENING + RDNA4_WMMA + CDNA_MFMA
+WARP_ROWS = MMA_FP8 + MMA_F8F6F4 + MMA_INT8 + MMA_HALVES + MMA_WIDENING + RDNA4_WMMA + CDNA_MFMA
 
 # What FP8's wgmma is measured against. It has only the drained form.
 BF16_WGMMA = MatrixInstruction(

@@ -34,7 +34,7 @@ def together(rows):
 
 def opcode(row):
     shape = "{}{}{}".format(*row.shape)
-    if row in warp.MMA_WIDENING:
+    if row in warp.MMA_HALVES + warp.MMA_WIDENING:
         return f"HMMA.{shape}.F32" + ".BF16" * (row.a.register_dtype == "bfloat16")
     types = f"{row.a.short_name}.{row.b.short_name}".upper()
     return (
@@ -46,7 +46,11 @@ def opcode(row):
 
 @pytest.mark.parametrize(
     ("arch", "rows"),
-    [("sm_80", warp.MMA_INT8 + warp.MMA_WIDENING), ("sm_89", warp.MMA_FP8), ("sm_120", warp.MMA_FP8)],
+    [
+        ("sm_80", warp.MMA_INT8 + warp.MMA_HALVES + warp.MMA_WIDENING),
+        ("sm_89", warp.MMA_FP8),
+        ("sm_120", warp.MMA_FP8),
+    ],
     ids=["sm_80", "sm_89", "sm_120"],
 )
 def test_each_nvidia_row_becomes_its_instruction(arch, rows, tmp_path):
@@ -77,6 +81,7 @@ def test_precise_sums_are_promoted_on_ada(accumulate, promoted, tmp_path):
         ("sm_86", ("uint8", "int8"), 4096, "IMMA.16832.U8.S8"),
         ("sm_89", (E4M3, E4M3), 4096, "QMMA.16832.F32.E4M3.E4M3"),
         ("sm_120", (E4M3, E4M3), 64, "QMMA.16832.F32.E4M3.E4M3"),
+        ("sm_80", ("bfloat16", "bfloat16"), 4096, "HMMA.16816.F32.BF16"),
         ("sm_90a", ("bfloat16", E4M3), 16, "HMMA.16816.F32.BF16"),
     ],
 )
@@ -96,9 +101,11 @@ def test_ragged_groups_with_block_scales_are_still_copied_in_whole_pieces(groupi
 
 
 def check_amd(text, row):
-    a, b = ({"e4m3": "fp8", "e5m2": "bf8"}[operand.short_name[:4]] for operand in (row.a, row.b))
-    expected = "v_{}_f32_{}x{}x{}_{}_{}".format(row.family, *row.shape, a, b)
-    assert set(re.findall(r"v_(?:wmma|mfma)\w+", text)) == {expected}
+    kinds = [{"e4m3": "fp8", "e5m2": "bf8"}.get(operand.short_name[:4]) for operand in (row.a, row.b)]
+    types = "_".join(kinds) if all(kinds) else row.a.short_name
+    expected = "v_{}_f32_{}x{}x{}_?{}(_1k)?".format(row.family, *row.shape, types)  # gfx90a spells it apart
+    (found,) = set(re.findall(r"v_(?:wmma|mfma)\w+", text))
+    assert re.fullmatch(expected, found)
     assert set(re.findall(r"\.private_segment_fixed_size: (\d+)", text)) == {"0"}
     assert set(re.findall(r"\.wavefront_size: (\d+)", text)) == {str(row.d.layout.threads)}
     assert re.search(r"\bds_(load|read)", text) and "flat_" not in text.replace("max_flat_", "").replace(
@@ -120,7 +127,13 @@ def test_each_amd_row_assembles_and_links(row):
 @pytest.mark.parametrize("scales", [("row", "row"), ("1x128", "128x128")])
 @pytest.mark.parametrize(
     ("arch", "row"),
-    [("gfx1201", warp.RDNA4_WMMA[0]), ("gfx942", warp.CDNA_MFMA[0]), ("gfx950", warp.CDNA_MFMA[8])],
+    [
+        ("gfx1201", warp.RDNA4_WMMA[0]),
+        ("gfx942", warp.CDNA_MFMA[0]),
+        ("gfx950", warp.CDNA_MFMA[8]),
+        ("gfx90a", warp.CDNA_MFMA[17]),
+        ("gfx1200", warp.RDNA4_WMMA[5]),
+    ],
 )
 def test_full_size_amd_kernels_use_no_scratch(arch, row, scales):
     spec = GemmSpec(4096, 4096, row.a.dtype, row.b.dtype, scale_a=scales[0], scale_b=scales[1])
@@ -137,7 +150,7 @@ def test_a_trace_replays_in_a_fresh_process():
     warp_family.apply(sch, recognize(func), WarpConfig(32, 32, 64, 2, 2), target)
     script = """
 import json, sys, tvm
-from tvm_fp8.ops.definitions import GemmSpec, gemm_func
+from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
 from tvm_fp8.tensor_intrin import register_trace
 trace, sch = json.load(sys.stdin), tvm.s_tir.Schedule(gemm_func(GemmSpec(64, 64, "int8", "uint8", "int32")))
 register_trace(trace)

@@ -10,7 +10,7 @@ import tvm_fp8
 from tests.support.gemm_oracle import E4M3, E5M2, assert_equal, product, scales, widened
 from tests.support.spellings import SPELLINGS
 from tests.support.warp_kernels import extremes, first_architecture, matmul, on_gpu, simulated
-from tvm_fp8 import tir
+from tvm_fp8 import ir, tir
 from tvm_fp8.hardware import targets
 from tvm_fp8.hardware.targets import Feature
 from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
@@ -27,6 +27,9 @@ PATHS = [  # one of each kind of code
     ("sm_80", (E5M2, E4M3)),
     ("sm_80", ("int8", "uint8")),
     ("sm_90a", ("bfloat16", E4M3)),
+    ("sm_86", ("bfloat16", "bfloat16")),
+    ("gfx90a", ("float16", "float16")),
+    ("gfx1200", ("bfloat16", "bfloat16")),
     ("gfx1201", (E4M3, E5M2)),
     ("gfx942", FNUZ),
     ("gfx950", (E5M2, E4M3)),
@@ -82,7 +85,9 @@ def test_each_amd_instruction_in_a_ragged_gemm(row):
 
 
 @GPU
-@pytest.mark.parametrize("row", warp.MMA_FP8 + warp.MMA_INT8 + warp.MMA_WIDENING, ids=lambda row: row.name)
+@pytest.mark.parametrize(
+    "row", warp.MMA_FP8 + warp.MMA_INT8 + warp.MMA_HALVES + warp.MMA_WIDENING, ids=lambda row: row.name
+)
 def test_each_nvidia_instruction_in_a_ragged_gemm(row):
     choose = forcing(row, (64, 64, 64, 2, 2, 3))
     check(on_gpu, first_architecture(row), (row.a.dtype, row.b.dtype), (203, 333, 464), choose)
@@ -165,6 +170,62 @@ def test_a_batch_with_b_stored_transposed_and_a_transposed_epilogue(run, arch):
     x, y, z = (extremes(tuple(map(int, t.shape)), str(t.dtype)) for t in (a, b, residual))
     expected = np.maximum(product(y.swapaxes(1, 2), x), 0) + z
     assert_equal(run(mod, arch, [x, y, z], z.shape, "float32"), expected)
+
+
+def in_orders(orders, shape, dtype, through_views):
+    """relu(a @ b.T) + bias, whose operands have the axes that `orders` names; g is a batch."""
+    extents, k = dict(zip("gmnk", shape, strict=True)), te.reduce_axis((0, shape[-1]), "k")
+    stored = [te.placeholder([extents[x] for x in order], dtype, order) for order in orders]
+
+    def reader(x, order, rows):
+        def read(g, i, r):
+            return x[tuple({"g": g, rows: i, "k": r}[axis] for axis in order)]
+
+        return te.compute([extents[axis] for axis in ("g", rows, "k")], read) if through_views else read
+
+    (a, b), bias = map(reader, stored, orders, "mn"), te.placeholder(shape[2:3], dtype, "bias")
+    c = te.compute(
+        shape[:3], lambda g, i, j: te.sum(a(g, i, k).astype("float32") * b(g, j, k).astype("float32"), k)
+    )
+    d = te.compute(
+        c.shape, lambda g, i, j: (te.max(c[g, i, j], 0.0) + bias[j].astype("float32")).astype(dtype)
+    )
+    return te.create_prim_func([*stored, bias, d])
+
+
+# (architecture, the axes of a and b, (batch, M, N, K), dtype, through views, kernels)
+ORDERS = [
+    ("sm_80", ("gmk", "gkn"), (2, 19, 40, 72), "bfloat16", False, 1),
+    ("sm_86", ("gkm", "gnk"), (1, 24, 21, 40), "float16", True, 1),
+    ("sm_89", ("gkm", "kn"), (2, 40, 24, 37), "bfloat16", True, 1),
+    ("sm_80", ("gkm", "gkn"), (1, 21, 24, 40), "float16", False, 2),  # rows of a are not aligned
+    ("gfx942", ("gmk", "gkn"), (1, 19, 24, 40), "bfloat16", False, 2),
+    ("gfx1201", ("gkm", "gnk"), (1, 24, 19, 40), "float16", True, 2),
+]
+
+
+def check_orders(run, arch, orders, shape, dtype, through_views):
+    mod = tir.scheduled(in_orders(orders, shape, dtype, through_views), tvm_fp8.target(arch))
+    extents = dict(zip("gmnk", shape, strict=True))
+    a, b = (extremes([extents[axis] for axis in order], dtype) for order in orders)
+    bias = extremes(shape[2:3], dtype)
+    sums = np.einsum("{},{}->gmn".format(*orders), a.astype("float64"), b.astype("float64"))
+    got = run(mod, arch, [a, b, bias], sums.shape, dtype)
+    assert_equal(got, np.maximum(sums, 0) + bias.astype("float64"), dtype)
+    return mod
+
+
+@pytest.mark.parametrize("case", ORDERS, ids=str)
+def test_16_bit_operands_in_either_major_order(case):
+    (func,) = check_orders(simulated, *case[:-1]).functions.values()
+    assert len(ir.statements(func.body.block.body)) == case[-1]
+
+
+@GPU
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("orders", [(a, b) for a in ("gmk", "gkm") for b in ("gnk", "gkn")], ids=str)
+def test_either_major_order_on_the_gpu(orders, dtype):
+    check_orders(on_gpu, "sm_80", orders, (2, 520, 392, 264), dtype, False)
 
 
 @pytest.mark.parametrize(("run", "arch"), [(simulated, "gfx1201"), pytest.param(on_gpu, "sm_89", marks=GPU)])

@@ -8,7 +8,7 @@ from tests.support.warp_kernels import by_hand, extremes, first_architecture, on
 from tvm_fp8.hardware.targets import Feature
 from tvm_fp8.tensor_intrin import INSTRUCTIONS, warp
 
-NVIDIA = warp.MMA_FP8 + warp.MMA_INT8 + warp.MMA_WIDENING
+NVIDIA = warp.MMA_FP8 + warp.MMA_INT8 + warp.MMA_HALVES + warp.MMA_WIDENING
 WGMMA = "wgmma_m64n64k32_e4m3_e4m3"
 # (instruction, steps in a stage, warpgroups, scope).
 # 1, 2 and 4 steps give the three swizzles; 3 and 8 give several panels.

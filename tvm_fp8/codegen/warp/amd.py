@@ -12,18 +12,35 @@ from ...tensor_intrin.instruction import MatrixInstruction, Operand
 from .kernel import Place, Run, load_runs, map_children
 
 _KINDS = {4: "fp8", 5: "bf8"}  # AMD's names, by exponent bits. The architecture decides on OCP or FNUZ.
+_HALVES = {
+    ("wmma", "float16"): ".f16",
+    ("wmma", "bfloat16"): ".bf16",
+    ("mfma", "float16"): "f16",
+    ("mfma", "bfloat16"): "bf16.1k",
+}
 _ONLY_SHARED_MEMORY = 0xC07F  # s_waitcnt lgkmcnt(0), with the other two counters at their maxima
 
 
 def intrinsic_name(row: MatrixInstruction) -> str:
-    a, b = (_KINDS[FORMATS[operand.dtype].exponent_bits] for operand in (row.a, row.b))
-    return f"llvm.amdgcn.{row.family}.f32.{'x'.join(map(str, row.shape))}.{a}.{b}"
+    if row.a.dtype in FORMATS:
+        types = "".join(f".{_KINDS[FORMATS[operand.dtype].exponent_bits]}" for operand in (row.a, row.b))
+    else:
+        types = _HALVES[row.family, row.a.dtype]
+    return f"llvm.amdgcn.{row.family}.f32.{'x'.join(map(str, row.shape))}{types}"
+
+
+def _operand_type(row: MatrixInstruction, words: int) -> str:
+    """As LLVM declares it: bfloat16 goes as integers, and FP8 as whole words."""
+    if row.a.dtype in FORMATS:
+        return "int64" if row.family == "mfma" else f"int32x{words}"
+    return f"{'float16' if row.a.dtype == 'float16' else 'int16'}x{2 * words}"
 
 
 @dataclass(frozen=True)
 class Amd:
     arch: Architecture
     copies_asynchronously: ClassVar[bool] = False
+    loads_transposed: ClassVar[bool] = False
     shared_scope: ClassVar[str] = "shared"  # TVM bug: on ROCm it addresses "shared.dyn" as global memory
     most_threads: ClassVar[int] = 256  # what TVM promises LLVM when it builds without a card
 
@@ -31,9 +48,8 @@ class Amd:
         return load_runs(operand, tile, runs, lane)
 
     def multiply(self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place]) -> Stmt:
-        words = "int64" if row.family == "mfma" else "int32x2"
-        operands = [tirx.reinterpret(words, registers[0].load(len(registers))) for registers in (a, b)]
-        no_broadcast = [tirx.const(0, "int32")] * 3 * (row.family == "mfma")  # cbsz, abid and blgp
+        operands = [tirx.reinterpret(_operand_type(row, len(x)), x[0].load(len(x))) for x in (a, b)]
+        no_broadcast = [tirx.const(0, "int32")] * 3 if row.family == "mfma" else []  # cbsz, abid and blgp
         sums = tirx.call_llvm_pure_intrin(
             f"float32x{len(d)}", intrinsic_name(row), *operands, d[0].load(len(d)), *no_broadcast
         )

@@ -25,6 +25,7 @@ from .kernel import (
     Place,
     Run,
     annotated,
+    can_transpose,
     instruction_of,
     loop,
     map_children,
@@ -158,7 +159,11 @@ class _Distributor:
         )
 
     def load(self, row: MatrixInstruction, nest: Nest) -> Stmt:
-        sink, source = (self.corner(place, nest.outer, nest.inner) for place in nest.accesses[:2])
+        transposed = nest.transposes and can_transpose(self.kernel.vendor, row)
+        sink = self.corner(nest.accesses[0], nest.outer, nest.inner)
+        source = self.corner(
+            nest.accesses[1], *(nest.inner, nest.outer) if transposed else (nest.outer, nest.inner)
+        )
         fragment = self.fragments.get(nest.store.buffer)
         if fragment is None or fragment.operand not in (row.a, row.b):
             raise refusal(
@@ -176,7 +181,7 @@ class _Distributor:
         for i, j in product(range(rows // m), range(columns // k)):
             registers = fragment.of_tile((*lead, down + i, across + j))
             for (r, c), words in _runs(fragment.operand).items():
-                runs.append(Run(i * m + r, j * k + c, [registers[word] for word in words]))
+                runs.append(Run(i * m + r, j * k + c, [registers[word] for word in words], transposed))
         return self.kernel.vendor.load(fragment.operand, source, runs, self.kernel.lane)
 
     def elementwise(self, row: MatrixInstruction, nest: Nest) -> Stmt:

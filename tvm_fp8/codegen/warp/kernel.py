@@ -57,12 +57,14 @@ class Run(NamedTuple):
     row: int  # where lane 0's run starts, from the corner of the tile that is being loaded
     column: int
     registers: list[Place]  # where they go, in order
+    transposed: bool = False  # the tile lies in shared memory as [k, rows]
 
 
 class Vendor(Protocol):
     """The instructions that differ between NVIDIA and AMD."""
 
     copies_asynchronously: ClassVar[bool]
+    loads_transposed: ClassVar[bool]  # 16-bit operands whose rows lie across a tile in shared memory
     shared_scope: ClassVar[str]  # the one that can hold all of a block's shared memory
     most_threads: ClassVar[int]
 
@@ -115,6 +117,11 @@ class Nest:
     @property
     def accesses(self) -> list[Place]:
         return [Place.of(x) for x in (self.store, *ir.find(self.store.value, ir.Load))]
+
+    @property
+    def transposes(self) -> bool:
+        """Of a copy: whether its outer loop walks the source's last axis."""
+        return ir.uses(self.store.value.indices[-1], self.outer.loop_var)
 
 
 @dataclass(frozen=True)
@@ -231,6 +238,11 @@ def new_buffer(shape: Any, dtype: str, name: str, scope: str) -> Buffer:
 
 def loop(var: Any, extent: Expr, *body: Any, kind: int = tirx.ForKind.UNROLLED) -> Stmt:
     return tirx.For(var, ir.like(var, 0), ir.like(var, extent), kind, ir.seq(*body))
+
+
+def can_transpose(vendor: Vendor, row: MatrixInstruction) -> bool:
+    """Whether this instruction's operands can be loaded from tiles that lie as [k, rows]."""
+    return vendor.loads_transposed and ir.itemsize(row.a.dtype) == ir.itemsize(row.b.dtype) == 2
 
 
 def load_runs(operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:

@@ -58,16 +58,17 @@ def wait_for_copies(pending: int) -> Stmt:
 class Nvidia:
     arch: Architecture
     copies_asynchronously: ClassVar[bool] = True
+    loads_transposed: ClassVar[bool] = True
     shared_scope: ClassVar[str] = "shared.dyn"
     most_threads: ClassVar[int] = 1024
 
     def load(self, operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
         if operand.dtype in SUB_BYTE:
             return containers.load(operand, tile, runs, lane)
-        if ir.itemsize(operand.dtype) > 1:  # its order of k suits the FP8 beside it, and not ldmatrix
-            return load_runs(operand, tile, runs, lane)
-        if not operand.widened_to:
+        if len(runs[0].registers) == 1:
             return _load_matrices(tile, runs, lane)
+        if not operand.widened_to:  # its order of k suits the FP8 beside it, and not ldmatrix
+            return load_runs(operand, tile, runs, lane)
         words = new_buffer((len(runs),), "uint32", "narrow", "local")
         narrow = [run._replace(registers=[Place(words, (at,))]) for at, run in enumerate(runs)]
         wide = [
@@ -98,9 +99,10 @@ def _load_matrices(tile: Place, runs: list[Run], lane: Expr) -> Stmt:
         now, runs = runs[:count], runs[count:]
         matrix = lane // CORE_ROWS % count
         row, column = _pick([run.row for run in now], matrix), _pick([run.column for run in now], matrix)
+        row, column, trans = (column, row, ".trans") if now[0].transposed else (row, column, "")
         source = tile.moved(row + lane % CORE_ROWS, column).address()
         sinks = [run.registers[0].load() for run in now]
-        loads.append(_ptx(f"ldmatrix.sync.aligned.m8n8.x{count}.shared.b16", *sinks, source))
+        loads.append(_ptx(f"ldmatrix.sync.aligned.m8n8.x{count}{trans}.shared.b16", *sinks, source))
     return ir.seq(*loads)
 
 

@@ -14,6 +14,7 @@ from tvm.script import tirx as T
 from ... import ir
 from ...ir import Buffer, Expr, Stmt
 from ...tensor_intrin.ops import MMA_SYNC
+from ...tensor_intrin.warp import WIDENING
 from .kernel import Kernel, Place, is_shared, map_children, new_buffer, refusal, width
 from .verify import CORE_ROWS, collectives, leaves, nearest_loop, shared_operands
 
@@ -22,6 +23,7 @@ PIECE = 16  # bytes
 _PANELS = (128, 64, 32, PIECE)
 STATIC_LIMIT = 48 * 1024  # of CUDA's scope "shared"
 _BY_DESCRIPTOR = "fp8.by_descriptor"  # on the allocation of every operand: whether wgmma reads it
+_PIECE = "fp8.piece"  # and the bytes of a row that stay together
 
 
 def panel_bytes(buffer: Buffer) -> int:
@@ -38,24 +40,26 @@ def _padded_shape(buffer: Buffer) -> tuple[int, ...]:
 
 def mark_operands(kernel: Kernel) -> Stmt:
     """Notes on each allocation what the next pass hides: who reads it."""
-    readers: dict[Buffer, bool] = {}
-    for stmt, _, _ in collectives(kernel.body):
+    readers: dict[Buffer, dict[str, int]] = {}
+    for stmt, row, _ in collectives(kernel.body):
         for place in shared_operands(stmt):
-            readers[place.buffer] = readers.get(place.buffer, False) or MMA_SYNC.matches(stmt)
+            # Lanes that load 16-bit operands beside FP8 read 32 bytes of a row at once, which stay together.
+            piece = PIECE * width(place.buffer) if row.modifier == WIDENING else PIECE
+            marks = readers.setdefault(place.buffer, {_BY_DESCRIPTOR: False, _PIECE: piece})
+            if MMA_SYNC.matches(stmt):
+                marks |= {_BY_DESCRIPTOR: True, _PIECE: PIECE}
 
     def mark(alloc: Any) -> Stmt:
         if alloc.buffer not in readers:
             return alloc
-        return tirx.AllocBuffer(alloc.buffer, annotations={_BY_DESCRIPTOR: readers[alloc.buffer]})
+        return tirx.AllocBuffer(alloc.buffer, annotations=readers[alloc.buffer])
 
     return ir.rewrite(kernel.body, tirx.AllocBuffer, mark)
 
 
 class _Layout:
-    def __init__(self, buffer: Buffer, by_descriptor: bool) -> None:
-        self.logical, self.panel = buffer, panel_bytes(buffer)
-        # Lanes that load 16-bit operands read 32 bytes of a row at once, so those stay together.
-        self.piece = PIECE if by_descriptor else PIECE * width(buffer)
+    def __init__(self, buffer: Buffer, by_descriptor: bool, piece: int) -> None:
+        self.logical, self.panel, self.piece = buffer, panel_bytes(buffer), piece
         # The hardware takes the XOR's bits from the address, so the pattern must start on a multiple of its
         # period. TVM drops such alignment when it merges allocations: we leave slack, and skip at run time.
         self.period = CORE_ROWS * self.panel if by_descriptor else 0
@@ -92,7 +96,10 @@ class _Layout:
 
 def swizzle_operands(kernel: Kernel) -> Stmt:
     marked = ir.find(kernel.body, tirx.AllocBuffer, lambda x: _BY_DESCRIPTOR in x.annotations)
-    layouts = {x.buffer: _Layout(x.buffer, bool(x.annotations[_BY_DESCRIPTOR])) for x in marked}
+    layouts = {
+        x.buffer: _Layout(x.buffer, bool(x.annotations[_BY_DESCRIPTOR]), int(x.annotations[_PIECE]))
+        for x in marked
+    }
 
     def move(access: Any) -> Any:
         place = Place.of(access)

@@ -97,7 +97,7 @@ def verify(kernel: Kernel) -> Stmt:
         if is_collective(stmt):
             _check_threads(kernel, stmt, above, where)
             for place in shared_operands(stmt):
-                _check_shared(kernel, instruction_of(stmt), place, allocated, where)
+                _check_shared(kernel, stmt, place, allocated, where)
         elif isinstance(stmt, tirx.BufferStore):
             _check_not_repeated(kernel, stmt, above, where)
     return kernel.body
@@ -145,10 +145,8 @@ def controls(above: tuple[Stmt, ...]) -> list[Any]:
     return conditions + [e for x in above if isinstance(x, tirx.For) for e in (x.min, x.extent)]
 
 
-def _check_shared(
-    kernel: Kernel, row: MatrixInstruction, place: Place, allocated: list[Buffer], where: Any
-) -> None:
-    buffer = place.buffer
+def _check_shared(kernel: Kernel, stmt: Stmt, place: Place, allocated: list[Buffer], where: Any) -> None:
+    buffer, row = place.buffer, instruction_of(stmt)
     if not is_shared(buffer) or not any(buffer.same_as(other) for other in allocated):
         raise refusal(where, f"{row.name} reads {buffer.name}, which is not this kernel's shared memory")
     if len(buffer.shape) < 2 or any(ir.static(extent) is None for extent in buffer.shape):
@@ -157,9 +155,10 @@ def _check_shared(
         )
     if len(buffer.strides):
         raise refusal(where, f"{buffer.name} is padded, but its layout is derived: remove storage_align")
+    transposed = annotated(stmt, LANES) and Nest.of(stmt).transposes
     tests = (
         (place.indices[-2], CORE_ROWS, "a tile's first row"),
-        (place.indices[-1], row.shape.k, "a tile's first column"),
+        (place.indices[-1], CORE_ROWS if transposed else row.shape.k, "a tile's first column"),
     )
     for value, divisor, what in tests:
         if not kernel.divisible(value, divisor):
