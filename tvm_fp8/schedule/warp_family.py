@@ -23,6 +23,9 @@ _DEPTHS = (32, 64, 128, 256)
 _WARPS = ((1, 1), (1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (1, 8), (2, 4), (4, 2))
 _MOST_SUMS = 128  # registers of a thread that may hold accumulators, of the 255 that it can have
 _MOST_HELD = 48  # registers that may carry a stage, where copies are not asynchronous
+_MOST_LIVE = (
+    176  # registers for all three: sums, a stage, and one step's operands. Waves of 64 have twice that
+)
 _MOST_PRODUCTS = 128  # matrix instructions in the unrolled loop: more only make compilation slow
 _REGISTER = 4  # bytes
 
@@ -76,7 +79,8 @@ def _configs(matmul: Matmul, target: Target) -> Iterator[WarpConfig]:
         choices = product(heights, widths, depths, _WARPS, _stages(target))
         for rows, columns, depth, warps, stages in choices if row.modifier != SATURATING else ():
             config = WarpConfig(rows, columns, depth, *warps, stages, at)
-            if _products(config, row) <= _MOST_PRODUCTS and _misfit(matmul, config, row, target) is None:
+            worthwhile = _products(config, row) <= _MOST_PRODUCTS and not _spills(matmul, config, row, target)
+            if worthwhile and _misfit(matmul, config, row, target) is None:
                 yield config
 
 
@@ -146,6 +150,19 @@ def _misfit(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: 
     if _sums(matmul, config, row, target) > _MOST_SUMS or too_much_held:
         return "it needs too many registers: use more warps or a smaller tile"
     return None
+
+
+def _spills(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: Target) -> bool:
+    """Only where stages pass through registers."""
+    arch = architecture(target)
+    if vendor(arch).copies_asynchronously:
+        return False
+    sides = config.rows // config.warps_down + config.columns // config.warps_across
+    live = _stage_bytes(config, row) // config.warps + sides * row.shape.k * unpacked_size(row.a.dtype)
+    return (
+        _sums(matmul, config, row, target) + live // (arch.warp_size * _REGISTER)
+        > _MOST_LIVE * arch.warp_size // 32
+    )
 
 
 def _products(config: WarpConfig, row: MatrixInstruction) -> int:
