@@ -95,7 +95,7 @@ def torch_replay(launches: Sequence[Launch]) -> Replay:
 
 
 def cuda_replay(launches: Sequence[Launch], index: int = 0) -> Replay:
-    """For launches on TVM's current stream, which must not allocate. Each must have run once before."""
+    """For launches on TVM's current stream, which must not make tensors. Each must have run once before."""
     from cuda.bindings import driver
 
     def call(name: str, *args: Any) -> Any:

@@ -8,12 +8,17 @@ from tvm import tirx
 from ..ir import Call, find
 from ..tensor_intrin.ops import MMA_ASYNC
 from . import synchronous
+from .workspace import allocate_in_stream_order
 
 
 def pipeline() -> tuple[Any, Any, Any]:
     """TVM's (lowering, host finalization, device finalization) triple."""
     _, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
-    return _lower, finalize_host, finalize_device
+    return (
+        _lower,
+        lambda: tvm.transform.Sequential([finalize_host(), allocate_in_stream_order]),
+        finalize_device,
+    )
 
 
 @tvm.transform.module_pass(opt_level=0, name="fp8.Lower")
