@@ -15,7 +15,7 @@ from ..hardware import cuda_runtime
 from . import arguments, doctor
 
 # All but "basic" need a GPU and torch.
-SUITES = ("gemm", "grouped", "swiglu", "quantize", "convert", "warp", "mlp", "graph", "basic")
+SUITES = ("gemm", "grouped", "swiglu", "quantize", "reduce", "convert", "warp", "mlp", "graph", "basic")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

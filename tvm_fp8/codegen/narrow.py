@@ -15,6 +15,7 @@ from .cuda import conversions as cuda
 from .cuda.parentheses import parenthesize
 from .cuda.vectors import split_vectors
 from .rocm import conversions as rocm
+from .shuffles import shuffle_words
 from .tails import peel_tails
 
 
@@ -49,7 +50,8 @@ def packing() -> Pass:
 
 def storage() -> Pass:
     """Emits the conversions, native where the target has them, and erases the types. Goes last."""
-    return Sequential([function_pass("LowerNarrowFloats", _lower), tirx.transform.BF16StorageLegalize()])
+    ours = function_pass("ShuffleWords", shuffle_words), function_pass("LowerNarrowFloats", _lower)
+    return Sequential([*ours, tirx.transform.BF16StorageLegalize()])
 
 
 def _lower(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -13,9 +13,9 @@ from tvm.target import Target
 from ..ir import Load, Stmt, Var, find, seq, statements, static, substitute, uses
 from ..legalize.buffers import element_in
 from ..legalize.values import bits_of, dtype_in, elements_in, formats_in, split_dtype
+from .reductions import THREADS, schedule_reductions
+from .row_kernel import ACCESS_BITS
 
-THREADS = 256
-ACCESS_BITS = 128  # the widest load of a GPU thread
 MAX_LANES = 16
 MIN_LANES = 4  # so that a thread stores whole bytes of FP6
 CPU_TASK = 1 << 15  # elements: fewer are not worth another thread
@@ -25,6 +25,10 @@ _STOCK_VECTOR_TYPES = {"", "float16", "bfloat16", "float32", "int32", "int64"}
 def schedule_remaining(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """Schedules each loop nest that nobody has scheduled."""
     if not _may_schedule(func, target):
+        return func
+    if target.kind.name != "llvm":
+        func = schedule_reductions(func)
+    if not isinstance(func.body, s_tir.SBlockRealize):
         return func
     sch = Schedule(func)
     if not list(_untouched_blocks(sch)):
@@ -64,7 +68,7 @@ def schedule_block(sch: Schedule, block: Any, target: Target) -> None:
 
 
 def _may_schedule(func: tirx.PrimFunc, target: Target) -> bool:
-    if not isinstance(func, tirx.PrimFunc) or not isinstance(func.body, s_tir.SBlockRealize):
+    if not isinstance(func, tirx.PrimFunc):
         return False
     launches = find(func.body, tirx.AttrStmt, lambda attr: attr.attr_key == "thread_extent")
     needs_one = target.kind.name != "llvm" or formats_in(func)  # LLVM vectorises the ordinary types by itself

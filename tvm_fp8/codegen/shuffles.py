@@ -1,0 +1,53 @@
+"""Warp shuffles of any type, as shuffles of the 32-bit words that the hardware moves."""
+
+from tvm import tirx
+
+from ..ir import Call, Expr, dtype_of, op_name, rewrite
+from ..legalize.support import target_of
+from ..legalize.values import (
+    bits_of,
+    concatenate,
+    container,
+    convert,
+    element_of,
+    format_of,
+    from_bits,
+    lanes_of,
+    let,
+    pick,
+    reinterpret,
+    to_bits,
+    vector,
+)
+
+_SHUFFLES = {f"tirx.tvm_warp_shuffle{kind}" for kind in ("", "_up", "_down", "_xor")}
+_WORD = 32
+
+
+def shuffle_words(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """CUDA has overloads for its own types. For AMD, TVM knows only words.
+
+    shuffle(x: e4m3, lane)     ->     reinterpret(e4m3, uint8(shuffle(uint32(reinterpret(uint8, x)), lane)))
+    """
+
+    def rule(call: Call) -> Expr:
+        if op_name(call) not in _SHUFFLES or dtype_of(call) in ("float32", "int32", "uint32"):
+            return call
+        if not format_of(call) and target_of(func).kind.name != "rocm":
+            return call
+        mask, value, *rest = call.args
+        element, lanes = element_of(value), lanes_of(value)
+
+        def moved(parts: Expr) -> Expr:
+            words = (convert("uint32", pick(parts, [lane])) for lane in range(lanes_of(parts)))
+            results = [Call(call.op, [mask, word, *rest], ret_ty="uint32") for word in words]
+            return concatenate([convert(element_of(parts), word) for word in results])
+
+        if element == "bool":
+            return let(value, moved)
+        words, spare = divmod(bits_of(container(element)) * lanes, _WORD)
+        if spare or bits_of(element) < 8:
+            return from_bits(element, let(to_bits(value), moved))
+        return reinterpret(dtype_of(value), let(reinterpret(vector("uint32", words), value), moved))
+
+    return func.with_body(rewrite(func.body, Call, rule))

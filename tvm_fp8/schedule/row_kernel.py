@@ -1,0 +1,398 @@
+"""Spreads fused steps over a GPU's threads.
+
+    sums[i] += x[i, k] * x[i, k]           for i in blockIdx.x, thread in threadIdx.x:
+    y[i, j] = x[i, j] / sums[i]      ->        held[0:32] = x[i, the thread's vectors]
+                                               sums = sum of held * held, then over the threads
+                                               y[i, the thread's vectors] = held / sums
+
+Threads take a row a chunk at a time. A row of one chunk is read once, and stays in registers. A longer one is
+read again for each reduction that depends on an earlier one. No order depends on timing, so results repeat.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from ..ir import (
+    Buffer,
+    Expr,
+    Load,
+    Stmt,
+    Var,
+    all_of,
+    bits,
+    cast,
+    ceil_div,
+    dtype_of,
+    find,
+    like,
+    rewrite,
+    seq,
+    static,
+    substitute,
+    uses,
+    when,
+)
+from ..legalize.values import formats_in
+from .fusion import Fusion, Level, Member
+from .steps import coordinates, offset
+
+ACCESS_BITS = 128  # the widest load of a GPU thread
+WARP = 32  # AMD's wavefronts of 64 shuffle as two of these
+_ALL_LANES = 0xFFFF_FFFF
+
+Guards = Sequence[Expr | None]  # each may read memory only if those before it hold
+
+
+@dataclass(frozen=True)
+class RowConfig:
+    """How threads share a chunk of a row, which has `threads * steps * vector` elements."""
+
+    vector: int  # neighbours that one thread moves at once
+    threads: int  # a power of two, or whole warps
+    steps: int
+    blocks: int  # rows that one block of threads takes
+    team: int | None = None  # threads that share a group: a power of two, in one warp
+
+    @property
+    def size(self) -> int:
+        return self.steps * self.threads * self.vector
+
+
+def kernel(fusion: Fusion, config: RowConfig, stored: Collection[Buffer]) -> Stmt:
+    """Of the members' outputs, only the `stored` ones reach memory."""
+    return _Kernel(fusion, config, stored).build()
+
+
+def is_run(index: Expr, lane: Any, count: int, analyzer: Any) -> bool:
+    """Whether the index is the lane plus a multiple of `count`."""
+    base = analyzer.simplify(index - lane, 4)
+    known = analyzer.modular_set(base)
+    return not uses(base, lane) and known.coeff % count == 0 and known.base % count == 0
+
+
+def by_vectors(root: Any, lane: Any, count: int, analyzer: Any) -> Any:
+    """Takes the lane out of the bounds and the divisions that fall between vectors.
+
+    (8 * i + lane) // 128, (8 * i + lane) % 128     ->     8 * i // 128, 8 * i % 128 + lane
+    """
+
+    def runs(index: Expr) -> bool:
+        return is_run(index, lane, count, analyzer)
+
+    def rule(node: Any) -> Expr:
+        if "int" not in dtype_of(node.a) or not uses(node.a, lane) or uses(node.b, lane) or find(node, Load):
+            return node
+        if not (runs(node.a) and runs(node.b + lane)):
+            return node
+        first = substitute(node, {lane: 0})
+        return first + like(first, lane) if isinstance(node, tirx.FloorMod) else first
+
+    return rewrite(root, (tirx.LT, tirx.GE, tirx.FloorDiv, tirx.FloorMod), rule)
+
+
+def moves_vectors(buffer: Buffer, indices: Sequence[Expr], lane: Any, count: int, analyzer: Any) -> bool:
+    """Whether the lanes are neighbours in the buffer, aligned, and all inside it or all outside."""
+    ty = buffer.ty
+    if count == 1 or not indices or find(indices, Load) or str(buffer.dtype) == "bool":
+        return False
+    if ty.data_alignment * 8 < min(count * bits(buffer.dtype), ACCESS_BITS):
+        return False
+    *outer, last = (analyzer.simplify(index, 4) for index in by_vectors(indices, lane, count, analyzer))
+    if uses(outer, lane) or (ty.strides and static(ty.strides[-1]) != 1):
+        return False
+    pitches = [ty.shape[-1], ty.elem_offset, *ty.strides[:-1]]
+    return all(is_run(x, lane, count, analyzer) for x in (last, *(pitch + lane for pitch in pitches)))
+
+
+def _under(guards: Guards, body: Stmt) -> Stmt:
+    for guard in reversed(guards):
+        body = when(guard, body)
+    return body
+
+
+class _Kernel:
+    def __init__(self, fusion: Fusion, config: RowConfig, stored: Collection[Buffer]) -> None:
+        self.fusion, self.config, self.stored = fusion, config, stored
+        axes = [axis for member in fusion.members for axis in member.step.extents]
+        self.dtype = "int32" if all(dtype_of(axis) == "int32" for axis in axes) else "int64"
+        self.analyzer = tvm.sym.Analyzer()
+        self.allocated: list[Buffer] = []
+        self.body: list[Stmt] = []
+        self.values: dict[Member, Buffer] = {}  # the registers of what has been computed
+        self.fetched: list[tuple[Any, Buffer]] = []  # loads of the present chunk, and their registers
+
+        self.length = config.threads // config.team * fusion.group if config.team else config.size  # type: ignore[operator]
+        self.chunks = self._simple(ceil_div(fusion.width, self.length))
+        # With no value for a whole row, each chunk is a task.
+        self.streams = static(self.chunks) != 1 and any(x.level == Level.ROW for x in fusion.members)
+        tasks = [self._index(x) for x in fusion.rows] + ([] if self.streams else [self.chunks])
+        count = self._simple(offset([x - 1 for x in tasks], tasks) + 1)
+        self.grid = self._simple(ceil_div(count, config.blocks))
+        self.block = self._variable("block", self.grid)
+        self.thread_in_block = self._variable("thread", config.blocks * config.threads)
+        self.thread = self._simple(self.thread_in_block % config.threads)
+        task = self._simple(self.block * config.blocks + self.thread_in_block // config.threads)
+        self.present = [task < count] if config.blocks > 1 else []
+        self.row = coordinates(task, tasks)
+        self.chunk = self._variable("chunk", self.chunks) if self.streams else self.row.pop()
+        self.step, self.lane = self._variable("step", config.steps), self._variable("lane", config.vector)
+        self.slot = self.step * config.vector + self.lane
+
+        team = config.team or config.threads
+        self.teammate = self.thread % team
+        within = (self.step * team + self.teammate) * config.vector + self.lane
+        self.group = self.chunk * (config.threads // team) + self.thread // team
+        self.element = self.group * (fusion.group or config.size) + within
+        self.in_group = within < (fusion.group or config.size)
+
+    def build(self) -> Stmt:
+        members, pending = self.fusion.members, list[Member]()
+        for member in (x for x in members if x.level == Level.ROW):
+            if any(x in pending for x in self._needs([member])):
+                self._reduce_rows(pending)
+                pending = []
+            if member.step.reduced:
+                pending.append(member)
+            else:
+                self._map(member)
+        self._reduce_rows(pending)
+        outputs = [x for x in members if x.step.output in self.stored]
+        with self._over_chunks([x for x in outputs if x.level > Level.ROW]):
+            self.body += [self._store(x) for x in outputs if x.level > Level.ROW]
+        self.body += [self._store(x) for x in outputs if x.level == Level.ROW]
+        return self._launched(seq(*self.body))
+
+    def _launched(self, body: Stmt) -> Stmt:
+        def regions(buffers: Sequence[Buffer]) -> list[Any]:
+            outside = [x for x in dict.fromkeys(buffers) if x not in set(self.allocated)]
+            return [tirx.BufferRegion(x, [tvm.ir.Range(like(n, 0), n) for n in x.shape]) for x in outside]
+
+        reads = regions([load.source for load in find(body, Load)])
+        writes = regions([store.buffer for store in find(body, tirx.BufferStore)])
+        name = f"{self.fusion.members[-1].step.name}_rows"
+        body = s_tir.SBlockRealize(
+            [], True, s_tir.SBlock([], reads, writes, name, body, None, self.allocated)
+        )
+        threads = self._index(self.config.blocks * self.config.threads)
+        for var, extent, tag in (
+            (self.thread_in_block, threads, "threadIdx.x"),
+            (self.block, self.grid, "blockIdx.x"),
+        ):
+            binding = tirx.IterVar(None, Var(tag, self.dtype), tirx.IterVar.ThreadIndex, tag)
+            body = tirx.For(var, self._index(0), extent, tirx.ForKind.THREAD_BINDING, body, binding)
+        return body
+
+    def _writer(self, reader: Member, load: Any) -> Member | None:
+        earlier = self.fusion.members[: self.fusion.members.index(reader)]
+        return next((x for x in earlier if x.step.output.same_as(load.source)), None)
+
+    def _needs(self, members: Sequence[Member]) -> list[Member]:
+        """These, and all that they depend on and that is not in registers."""
+        needed = set(members) - self.values.keys()
+        for member in reversed(self.fusion.members):
+            if member in needed:
+                writers = {self._writer(member, load) for load in member.step.loads}
+                needed |= {x for x in writers if x and x not in self.values}
+        return [member for member in self.fusion.members if member in needed]
+
+    @contextlib.contextmanager
+    def _over_chunks(self, members: Sequence[Member]) -> Iterator[None]:
+        """Computes what these need within a chunk. What the caller adds is done for each chunk too."""
+        outer, self.body = self.body, []
+        known = dict(self.values)
+        for member in self._needs(members):
+            if member.level > Level.ROW and member.step.reduced:
+                totals = self._started([member])
+                self._accumulate(member, totals[member])
+                self._exchange(totals, self.config.team or 1)
+            elif member.level > Level.ROW:
+                self._map(member)
+        yield
+        if self.streams:
+            chunk = Var("chunk", self.dtype)
+            body = substitute(seq(*self.body), {self.chunk: chunk})
+            self.body = [tirx.For(chunk, self._index(0), self.chunks, tirx.ForKind.SERIAL, body)]
+            self.values, self.fetched = known, []
+        self.body = outer + self.body
+
+    def _reduce_rows(self, members: Sequence[Member]) -> None:
+        totals = self._started(members)
+        with self._over_chunks(members):
+            for member, total in totals.items():
+                self._accumulate(member, total)
+        self._exchange(totals, self.config.threads)
+
+    def _started(self, members: Sequence[Member]) -> dict[Member, Buffer]:
+        totals = {member: self._registers(member.step.output, 1) for member in members}
+        for member, total in totals.items():
+            start = self._lowered(member, member.step.start)
+            inside = self._inside(member, member.level) if find(start, Load) else None
+            self.body.append(when(inside, tirx.BufferStore(total, start, [0])))
+        return totals
+
+    def _accumulate(self, member: Member, total: Buffer) -> None:
+        step = member.step
+        term, guard = self._lowered(member, step.value), self._lowered(member, step.guard)
+        update = tirx.BufferStore(total, step.combine(total[0], term), [0])
+        self.body.append(self._over_elements([self._inside(member, Level.ELEMENT), guard], update, False))
+
+    def _exchange(self, totals: dict[Member, Buffer], threads: int) -> None:
+        """Leaves each of so many neighbouring threads with their total."""
+        lane, warps = cast("int32", self.thread_in_block % WARP), threads // WARP
+        for member, total in totals.items():
+            self.values[member] = total
+            other = self._registers(total, 1)
+            for distance in (1 << x for x in range(min(threads, WARP).bit_length() - 1)):
+                mask = tirx.const(_ALL_LANES, "uint32")
+                shuffled = tirx.op.tvm_warp_shuffle(mask, total[0], lane ^ distance, WARP, WARP)
+                combined = member.step.combine(total[0], other[0])
+                self.body += [tirx.BufferStore(other, shuffled, [0]), tirx.BufferStore(total, combined, [0])]
+        if warps <= 1 or not totals:
+            return
+        staged = {member: self._registers(total, warps, "shared") for member, total in totals.items()}
+        stores = [tirx.BufferStore(staged[x], total[0], [self.thread // WARP]) for x, total in totals.items()]
+        self.body += [when(lane.equal(0), *stores), tirx.Evaluate(tirx.op.tvm_storage_sync("shared"))]
+        for member, total in totals.items():
+            for warp in range(warps):
+                part = staged[member][warp]
+                self.body.append(
+                    tirx.BufferStore(total, member.step.combine(total[0], part) if warp else part, [0])
+                )
+
+    def _map(self, member: Member) -> None:
+        step, each = member.step, member.level == Level.ELEMENT
+        value, guard = self._lowered(member, step.value), self._lowered(member, step.guard)
+        result = self._registers(step.output, self.config.steps * self.config.vector if each else 1)
+        store = tirx.BufferStore(result, value, [self.slot if each else 0])
+        guards = [self._inside(member, member.level), guard]
+        # Narrow floats convert in pairs. TVM's own vector code is not sound for all that a step may hold.
+        vectorize = bool(formats_in(store))
+        self.body.append(self._over_elements(guards, store, vectorize) if each else _under(guards, store))
+        self.values[member] = result
+
+    def _store(self, member: Member) -> Stmt:
+        step, values = member.step, self.values[member]
+        indices = [self._simple(self._lowered(member, index), index) for index in step.indices]
+        guard = None if step.reduced else self._lowered(member, step.guard)
+        guards = [self._inside(member, member.level), guard]
+        if member.level == Level.ELEMENT:
+            return self._copy(guards, step.output, indices, values, True)
+        first = (self.thread if member.level == Level.ROW else self.teammate).equal(0)
+        return _under([first, *guards], tirx.BufferStore(step.output, values[0], indices))
+
+    def _axes(self, member: Member) -> dict[Any, Expr]:
+        step, inner = member.step, member.inner
+        axes = dict(zip(member.rows, self.row, strict=True))
+
+        def place(part: Sequence[Any], position: Expr) -> None:
+            extents = [self._index(step.extents[axis]) for axis in part]
+            axes.update(zip(part, map(self._simple, coordinates(position, extents)), strict=True))
+
+        if member.level == Level.GROUP:
+            place(inner[: len(inner) - len(step.reduced)], self.group)
+            place(step.reduced, self.element - self.group * self.fusion.group)
+        else:
+            place(inner, self.element)
+        return axes
+
+    def _lowered(self, member: Member, expr: Expr | None) -> Expr | None:
+        """In terms of the kernel's variables and registers. Adds the statements that fetch its vectors."""
+
+        def load(node: Any) -> Expr:
+            if writer := self._writer(member, node):
+                return self.values[writer][self.slot if writer.level == Level.ELEMENT else 0]
+            return self._fetched(node) if uses(node, self.lane) else node
+
+        if expr is None:
+            return None
+        names = {let.var: Var(let.var.name, let.var.ty) for let in find(expr, tirx.Let)}
+        return self._by_vectors(rewrite(substitute(expr, self._axes(member) | names), Load, load))
+
+    def _fetched(self, load: Any) -> Expr:
+        """Fetches all of a thread's vectors before it uses any, so that they are in flight together."""
+        buffer, config = load.source, self.config
+        whole = moves_vectors(buffer, load.indices, self.lane, config.vector, self.analyzer)
+        if find(load.indices, Load) or (config.vector > 1 and not whole):
+            return load
+        load = tirx.BufferLoad(buffer, [self._simple(index, index) for index in load.indices])
+        held = next((held for other, held in self.fetched if tvm_ffi.structural_equal(other, load)), None)
+        if held is None:
+            held = self._registers(buffer, config.steps * config.vector)
+            self.fetched.append((load, held))
+            bounds = [[x >= 0, x < n] for x, n in zip(load.indices, buffer.shape, strict=True)]
+            inside = self._condition([*self.present, *(bound for pair in bounds for bound in pair)])
+            self.body.append(self._copy([inside], buffer, load.indices, held, False))
+        return held[self.slot]
+
+    def _copy(self, guards: Guards, buffer: Buffer, indices: Any, held: Buffer, out: bool) -> Stmt:
+        """Between a buffer and registers."""
+        whole = moves_vectors(buffer, indices, self.lane, self.config.vector, self.analyzer)
+        if out:
+            copy = tirx.BufferStore(buffer, held[self.slot], indices)
+        else:
+            copy = tirx.BufferStore(held, tirx.BufferLoad(buffer, indices), [self.slot])
+        return self._over_elements(guards, copy, whole, ACCESS_BITS // bits(buffer.dtype))
+
+    def _over_elements(self, guards: Guards, body: Stmt, vectorize: bool, most: int = ACCESS_BITS) -> Stmt:
+        """Vectors have at most so many lanes."""
+        ragged = next((at for at, guard in enumerate(guards) if uses([guard], self.lane)), len(guards))
+        if guards[ragged:]:
+            body, vectorize = _under(guards[ragged:], body), False
+        lanes = min(self.config.vector, 1 << most.bit_length() - 1) if vectorize else 1
+
+        def over_lanes(first: Expr) -> Stmt:
+            kind = tirx.ForKind.VECTORIZED
+            return self._loop(lanes, kind, lambda lane: substitute(body, {self.lane: first * lanes + lane}))
+
+        vector = _under(
+            guards[:ragged], self._loop(self.config.vector // lanes, tirx.ForKind.UNROLLED, over_lanes)
+        )
+        return self._loop(
+            self.config.steps, tirx.ForKind.UNROLLED, lambda x: substitute(vector, {self.step: x})
+        )
+
+    def _loop(self, extent: int, kind: Any, body: Callable[[Expr], Stmt]) -> Stmt:
+        if extent == 1:
+            return body(self._index(0))
+        var = Var("i", self.dtype)
+        return tirx.For(var, self._index(0), self._index(extent), kind, body(var))
+
+    def _inside(self, member: Member, level: Level) -> Expr | None:
+        """Whether the thread's element, group or row exists for this member."""
+        conditions = [*self.present]
+        if level == Level.ELEMENT:
+            conditions += [self.in_group, self.element < self._index(member.width)]
+        elif level == Level.GROUP:
+            groups = [axis for axis in member.inner if not uses(member.step.reduced, axis)]
+            conditions.append(self.group < self._index(member.step.size(groups)))
+        return self._condition(conditions)
+
+    def _condition(self, conditions: Sequence[Expr]) -> Expr | None:
+        return all_of(self._by_vectors(x) for x in conditions if not self.analyzer.can_prove(x))
+
+    def _by_vectors(self, expr: Expr) -> Expr:
+        return by_vectors(expr, self.lane, self.config.vector, self.analyzer)
+
+    def _registers(self, model: Buffer, size: int, scope: str = "local") -> Buffer:
+        self.allocated.append(tirx.decl_buffer([size], model.dtype, model.name, scope=scope))
+        return self.allocated[-1]
+
+    def _variable(self, name: str, extent: Expr) -> Any:
+        var = Var(name, self.dtype)
+        if static(extent) != 1 or name != "lane":  # the analyzer would replace it by zero
+            self.analyzer.bind(var, tvm.ir.Range(self._index(0), self._index(extent)))
+        return var
+
+    def _index(self, value: Expr) -> Expr:
+        return cast(self.dtype, value)
+
+    def _simple(self, value: Expr, model: Expr | None = None) -> Expr:
+        if model is not None and find(value, Load):
+            return value
+        return self.analyzer.simplify(self._index(value) if model is None else value, 4)
