@@ -10,6 +10,7 @@ read again for each reduction that depends on an earlier one. No order depends o
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,14 +38,16 @@ from ..ir import (
     substitute,
     uses,
     when,
+    zero_filled,
 )
 from ..legalize.values import formats_in
 from .fusion import Fusion, Level, Member
-from .steps import coordinates, offset
+from .steps import coordinates
 
 ACCESS_BITS = 128  # the widest load of a GPU thread
 WARP = 32  # AMD's wavefronts of 64 shuffle as two of these
 _ALL_LANES = 0xFFFF_FFFF
+_MOST_READS = 8  # of warps' totals by one thread: more cost registers
 
 Guards = Sequence[Expr | None]  # each may read memory only if those before it hold
 
@@ -58,6 +61,7 @@ class RowConfig:
     steps: int
     blocks: int  # rows that one block of threads takes
     team: int | None = None  # threads that share a group: a power of two, in one warp
+    axis: int | None = None  # the only one of the rows' axes in which those of a block differ
 
     @property
     def size(self) -> int:
@@ -127,22 +131,18 @@ class _Kernel:
         self.values: dict[Member, Buffer] = {}  # the registers of what has been computed
         self.fetched: list[tuple[Any, Buffer]] = []  # loads of the present chunk, and their registers
 
+        self.step, self.lane = self._variable("step", config.steps), self._variable("lane", config.vector)
+        self.slot = self.step * config.vector + self.lane
         self.length = config.threads // config.team * fusion.group if config.team else config.size  # type: ignore[operator]
         self.chunks = self._simple(ceil_div(fusion.width, self.length))
         # With no value for a whole row, each chunk is a task.
         self.streams = static(self.chunks) != 1 and any(x.level == Level.ROW for x in fusion.members)
         tasks = [self._index(x) for x in fusion.rows] + ([] if self.streams else [self.chunks])
-        count = self._simple(offset([x - 1 for x in tasks], tasks) + 1)
-        self.grid = self._simple(ceil_div(count, config.blocks))
-        self.block = self._variable("block", self.grid)
+        self.row = [self._variable("row", extent) for extent in tasks]
         self.thread_in_block = self._variable("thread", config.blocks * config.threads)
         self.thread = self._simple(self.thread_in_block % config.threads)
-        task = self._simple(self.block * config.blocks + self.thread_in_block // config.threads)
-        self.present = [task < count] if config.blocks > 1 else []
-        self.row = coordinates(task, tasks)
+        self.row_values = dict(zip(self.row, self._spread(tasks), strict=True))
         self.chunk = self._variable("chunk", self.chunks) if self.streams else self.row.pop()
-        self.step, self.lane = self._variable("step", config.steps), self._variable("lane", config.vector)
-        self.slot = self.step * config.vector + self.lane
 
         team = config.team or config.threads
         self.teammate = self.thread % team
@@ -150,6 +150,23 @@ class _Kernel:
         self.group = self.chunk * (config.threads // team) + self.thread // team
         self.element = self.group * (fusion.group or config.size) + within
         self.in_group = within < (fusion.group or config.size)
+
+    def _spread(self, tasks: list[Expr]) -> list[Expr]:
+        """Chooses the grid, and gives the thread's task.
+
+        Threads past the last task repeat it, so that every shuffle has its lanes, and store nothing.
+        """
+        blocks, axis = self.config.blocks, self.config.axis or 0
+        extents = [math.prod(tasks, start=self._index(1))] if self.config.axis is None else tasks
+        counts = [self._simple(ceil_div(n, blocks) if at == axis else n) for at, n in enumerate(extents)]
+        self.grid = self._simple(math.prod(counts))
+        self.block = self._variable("block", self.grid)
+        place = coordinates(self.block, counts)
+        place[axis] = self._simple(place[axis] * blocks + self.thread_in_block // self.config.threads)
+        self.present = self._condition([place[axis] < extents[axis]] if blocks > 1 else [])
+        if self.present is not None:
+            place[axis] = tirx.min(place[axis], extents[axis] - 1)
+        return coordinates(place[0], tasks) if self.config.axis is None else place
 
     def build(self) -> Stmt:
         members, pending = self.fusion.members, list[Member]()
@@ -166,7 +183,7 @@ class _Kernel:
         with self._over_chunks([x for x in outputs if x.level > Level.ROW]):
             self.body += [self._store(x) for x in outputs if x.level > Level.ROW]
         self.body += [self._store(x) for x in outputs if x.level == Level.ROW]
-        return self._launched(seq(*self.body))
+        return self._launched(substitute(seq(*self.body), self.row_values))
 
     def _launched(self, body: Stmt) -> Stmt:
         def regions(buffers: Sequence[Buffer]) -> list[Any]:
@@ -240,49 +257,61 @@ class _Kernel:
         step = member.step
         term, guard = self._lowered(member, step.value), self._lowered(member, step.guard)
         update = tirx.BufferStore(total, step.combine(total[0], term), [0])
-        self.body.append(self._over_elements([self._inside(member, Level.ELEMENT), guard], update, False))
+        self.body.append(self._over_elements([self._inside(member, Level.ELEMENT), guard], update))
 
     def _exchange(self, totals: dict[Member, Buffer], threads: int) -> None:
         """Leaves each of so many neighbouring threads with their total."""
-        lane, warps = cast("int32", self.thread_in_block % WARP), threads // WARP
-        for member, total in totals.items():
-            self.values[member] = total
-            other = self._registers(total, 1)
-            for distance in (1 << x for x in range(min(threads, WARP).bit_length() - 1)):
-                mask = tirx.const(_ALL_LANES, "uint32")
-                shuffled = tirx.op.tvm_warp_shuffle(mask, total[0], lane ^ distance, WARP, WARP)
-                combined = member.step.combine(total[0], other[0])
-                self.body += [tirx.BufferStore(other, shuffled, [0]), tirx.BufferStore(total, combined, [0])]
+        self.values |= totals
+        self._shuffle(totals, min(threads, WARP))
+        warps = threads // WARP
         if warps <= 1 or not totals:
             return
         staged = {member: self._registers(total, warps, "shared") for member, total in totals.items()}
         stores = [tirx.BufferStore(staged[x], total[0], [self.thread // WARP]) for x, total in totals.items()]
-        self.body += [when(lane.equal(0), *stores), tirx.Evaluate(tirx.op.tvm_storage_sync("shared"))]
+        barrier = tirx.Evaluate(tirx.op.tvm_storage_sync("shared"))
+        self.body += [when((self.thread % WARP).equal(0), *stores), barrier]
+        sharers = math.gcd(warps, WARP) if warps > _MOST_READS else 1  # each lane reads a part of them
         for member, total in totals.items():
-            for warp in range(warps):
-                part = staged[member][warp]
-                self.body.append(
-                    tirx.BufferStore(total, member.step.combine(total[0], part) if warp else part, [0])
-                )
+            first, *rest = (staged[member][at + self.thread % sharers] for at in range(0, warps, sharers))
+            self.body.append(tirx.BufferStore(total, first, [0]))
+            self.body += [tirx.BufferStore(total, member.step.combine(total[0], x), [0]) for x in rest]
+        self._shuffle(totals, sharers)
+
+    def _shuffle(self, totals: dict[Member, Buffer], lanes: int) -> None:
+        """A butterfly: both lanes of a pair combine the same two values."""
+        lane, mask = cast("int32", self.thread_in_block % WARP), tirx.const(_ALL_LANES, "uint32")
+        for member, total in totals.items():
+            for distance in (1 << x for x in range(lanes.bit_length() - 1)):
+                other = self._registers(total, 1)
+                shuffled = tirx.op.tvm_warp_shuffle(mask, total[0], lane ^ distance, WARP, WARP)
+                combined = member.step.combine(total[0], other[0])
+                self.body += [tirx.BufferStore(other, shuffled, [0]), tirx.BufferStore(total, combined, [0])]
 
     def _map(self, member: Member) -> None:
         step, each = member.step, member.level == Level.ELEMENT
-        value, guard = self._lowered(member, step.value), self._lowered(member, step.guard)
+        copies = isinstance(zero_filled(step.value)[0], Load) and len(step.loads) == 1
+        copies = copies and not self._writer(member, step.loads[0])  # it is a fetch itself
+        value, guard = self._lowered(member, step.value, not copies), self._lowered(member, step.guard)
         result = self._registers(step.output, self.config.steps * self.config.vector if each else 1)
         store = tirx.BufferStore(result, value, [self.slot if each else 0])
         guards = [self._inside(member, member.level), guard]
-        # Narrow floats convert in pairs. TVM's own vector code is not sound for all that a step may hold.
-        vectorize = bool(formats_in(store))
-        self.body.append(self._over_elements(guards, store, vectorize) if each else _under(guards, store))
+        if not each:
+            self.body.append(_under(guards, store))
+        elif copies:
+            self.body.append(self._copy(guards, store))
+        else:  # narrow floats convert in pairs. TVM's own vector code is not sound for all that a step holds
+            self.body.append(
+                self._over_elements(guards, store, self.config.vector if formats_in(store) else 1)
+            )
         self.values[member] = result
 
     def _store(self, member: Member) -> Stmt:
         step, values = member.step, self.values[member]
         indices = [self._simple(self._lowered(member, index), index) for index in step.indices]
         guard = None if step.reduced else self._lowered(member, step.guard)
-        guards = [self._inside(member, member.level), guard]
+        guards = [self.present, self._inside(member, member.level), guard]
         if member.level == Level.ELEMENT:
-            return self._copy(guards, step.output, indices, values, True)
+            return self._copy(guards, tirx.BufferStore(step.output, values[self.slot], indices))
         first = (self.thread if member.level == Level.ROW else self.teammate).equal(0)
         return _under([first, *guards], tirx.BufferStore(step.output, values[0], indices))
 
@@ -301,18 +330,23 @@ class _Kernel:
             place(inner, self.element)
         return axes
 
-    def _lowered(self, member: Member, expr: Expr | None) -> Expr | None:
+    def _lowered(self, member: Member, expr: Expr | None, fetch: bool = True) -> Expr | None:
         """In terms of the kernel's variables and registers. Adds the statements that fetch its vectors."""
 
         def load(node: Any) -> Expr:
             if writer := self._writer(member, node):
                 return self.values[writer][self.slot if writer.level == Level.ELEMENT else 0]
-            return self._fetched(node) if uses(node, self.lane) else node
+            return self._fetched(node) if fetch and uses(node, self.lane) else node
 
         if expr is None:
             return None
         names = {let.var: Var(let.var.name, let.var.ty) for let in find(expr, tirx.Let)}
-        return self._by_vectors(rewrite(substitute(expr, self._axes(member) | names), Load, load))
+        expr = rewrite(substitute(expr, self._axes(member) | names), Load, load)
+        return self._by_vectors(rewrite(expr, tirx.LT, self._settled))
+
+    def _settled(self, bound: Any) -> Expr:
+        holds = "int" in dtype_of(bound.a) and not find(bound, Load) and self.analyzer.can_prove(bound)
+        return tirx.const(True) if holds else bound
 
     def _fetched(self, load: Any) -> Expr:
         """Fetches all of a thread's vectors before it uses any, so that they are in flight together."""
@@ -326,25 +360,22 @@ class _Kernel:
             held = self._registers(buffer, config.steps * config.vector)
             self.fetched.append((load, held))
             bounds = [[x >= 0, x < n] for x, n in zip(load.indices, buffer.shape, strict=True)]
-            inside = self._condition([*self.present, *(bound for pair in bounds for bound in pair)])
-            self.body.append(self._copy([inside], buffer, load.indices, held, False))
+            inside = self._condition([bound for pair in bounds for bound in pair])
+            self.body.append(self._copy([inside], tirx.BufferStore(held, load, [self.slot])))
         return held[self.slot]
 
-    def _copy(self, guards: Guards, buffer: Buffer, indices: Any, held: Buffer, out: bool) -> Stmt:
-        """Between a buffer and registers."""
-        whole = moves_vectors(buffer, indices, self.lane, self.config.vector, self.analyzer)
-        if out:
-            copy = tirx.BufferStore(buffer, held[self.slot], indices)
-        else:
-            copy = tirx.BufferStore(held, tirx.BufferLoad(buffer, indices), [self.slot])
-        return self._over_elements(guards, copy, whole, ACCESS_BITS // bits(buffer.dtype))
+    def _copy(self, guards: Guards, store: Any) -> Stmt:
+        """Between memory and registers."""
+        load, bounds = zero_filled(store.value)
+        vector, places = self.config.vector, [(store.buffer, store.indices), (load.source, load.indices)]
+        whole = all(moves_vectors(*place, self.lane, vector, self.analyzer) for place in places)
+        lanes = math.gcd(vector, ACCESS_BITS // max(bits(store.buffer.dtype), 8))
+        return self._over_elements(guards, store, lanes if whole and not uses(bounds, self.lane) else 1)
 
-    def _over_elements(self, guards: Guards, body: Stmt, vectorize: bool, most: int = ACCESS_BITS) -> Stmt:
-        """Vectors have at most so many lanes."""
+    def _over_elements(self, guards: Guards, body: Stmt, lanes: int = 1) -> Stmt:
         ragged = next((at for at, guard in enumerate(guards) if uses([guard], self.lane)), len(guards))
         if guards[ragged:]:
-            body, vectorize = _under(guards[ragged:], body), False
-        lanes = min(self.config.vector, 1 << most.bit_length() - 1) if vectorize else 1
+            body, lanes = _under(guards[ragged:], body), 1
 
         def over_lanes(first: Expr) -> Stmt:
             kind = tirx.ForKind.VECTORIZED
@@ -365,7 +396,7 @@ class _Kernel:
 
     def _inside(self, member: Member, level: Level) -> Expr | None:
         """Whether the thread's element, group or row exists for this member."""
-        conditions = [*self.present]
+        conditions = []
         if level == Level.ELEMENT:
             conditions += [self.in_group, self.element < self._index(member.width)]
         elif level == Level.GROUP:
