@@ -16,7 +16,7 @@ from tests.support.places import on_each_device
 from tvm_fp8 import gemm, tir
 from tvm_fp8.kernels import copies
 from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
-from tvm_fp8.runtime import archive, cache, precompile
+from tvm_fp8.runtime import archive, cache, precompile, workers
 from tvm_fp8.runtime.cache import Kernel
 
 CPU = tvm_fp8.target("llvm")
@@ -158,7 +158,7 @@ def test_after_warm_no_number_of_rows_compiles(place, folder, monkeypatch):
         arguments, wide = problem((m, 136), (8, 136), ("1x128", "128x128"))
         return [*map(place.put, arguments)], product(*wide)
 
-    if precompile.cores() > 1:
+    if workers.cores() > 1:
         forbid_compiling(monkeypatch)  # here: other processes do it
     tvm_fp8.warm(gemm, *call(1)[0], out_dtype="float32")
     forbid_compiling(monkeypatch)

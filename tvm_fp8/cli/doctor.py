@@ -17,7 +17,7 @@ from ..codegen.rocm import toolchain
 from ..errors import Error
 from ..hardware import cuda_runtime, targets
 from ..kernels import copies
-from ..runtime import cache, precompile
+from ..runtime import cache, workers
 
 _OLDEST_DRIVER = 13000  # CUDA 13.0, as cuDriverGetVersion counts
 _OPTIONAL = {
@@ -65,7 +65,7 @@ def _tvm() -> str:
 
 
 def _cpu_name() -> str:
-    return f"{targets.target('llvm').attrs['mcpu']} CPU, {precompile.cores()} cores"
+    return f"{targets.target('llvm').attrs['mcpu']} CPU, {workers.cores()} cores"
 
 
 def _cpu() -> str:

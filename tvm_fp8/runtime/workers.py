@@ -1,10 +1,12 @@
-"""A long-lived process that runs functions, and is replaced when one of them hangs or crashes.
+"""Long-lived processes that run functions, and are replaced when one of them hangs or crashes.
 
 TVM's PopenWorker leaves the time limit to the stuck process, imports torch, and outlives a killed parent.
+`multiprocessing` would either fork a caller that holds a CUDA context, or run its main script again.
 """
 
 import contextlib
 import os
+import queue
 import signal
 import socket
 import subprocess
@@ -12,28 +14,30 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
 from ..errors import Error
 
 _START_SECONDS = 300
-# TVM imports torch if it can, which takes seconds, so we hide it.
+_MOST_WORKERS = 32
+_HIDE_TORCH = "import sys; sys.modules['torch'] = None\n"  # TVM imports it if it can, which takes seconds
 _BOOTSTRAP = f"""import sys
-sys.modules["torch"] = None
 sys.path[:] = sys.argv[2:]
 from {__name__} import serve
 serve(int(sys.argv[1]))"""
 
 
 class Failure(Exception):
-    """What went wrong with one candidate."""
+    """What went wrong with one call."""
 
 
 class Worker:
     """Serves one thread at a time. Any thread may close it."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_torch: bool = False) -> None:
+        self._script = _BOOTSTRAP if with_torch else _HIDE_TORCH + _BOOTSTRAP
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._closed = self._ready = False
@@ -47,21 +51,21 @@ class Worker:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     self._process = subprocess.Popen(
-                        [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *sys.path],
+                        [sys.executable, "-c", self._script, str(theirs.fileno()), *sys.path],
                         stdin=subprocess.PIPE,
                         pass_fds=[theirs.fileno()],
                         start_new_session=True,  # Ctrl-C must not look like a candidate's crash
                     )
                 self._connection, self._ready = Connection(ours.detach()), False
 
-    def call(self, timeout: float, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, timeout: float | None, function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, which are pickled. Raises Failure if it raises, crashes or overruns."""
         self.start()
         if not self._ready:
             try:
                 self._ready = self._receive(_START_SECONDS)
             except Failure as failure:
-                raise Error(f"a tuning worker did not start: {failure}. Try `tvm-fp8 doctor`") from None
+                raise Error(f"a worker process did not start: {failure}. Try `tvm-fp8 doctor`") from None
         with contextlib.suppress(OSError):  # it has died, as the answer will show
             self._connection.send((function, args))
         succeeded, value = self._receive(timeout)
@@ -83,7 +87,7 @@ class Worker:
         self._closed = True
         self.stop()
 
-    def _receive(self, timeout: float) -> Any:
+    def _receive(self, timeout: float | None) -> Any:
         try:
             if self._connection.poll(timeout):
                 return self._connection.recv()
@@ -92,6 +96,38 @@ class Worker:
             raise Failure(f"crashed ({signal.strsignal(-status) if status < 0 else status})") from None
         self.stop()
         raise Failure(f"did not finish in {timeout:.0f} s")
+
+
+class Pool:
+    """Workers that start as they are needed: one a core at most, unless `workers` says otherwise."""
+
+    def __init__(
+        self, workers: int | None = None, timeout: float | None = None, with_torch: bool = False
+    ) -> None:
+        if workers is not None and workers < 1:
+            raise Error(f"there must be at least one worker, not {workers}")
+        self.timeout = timeout
+        self.workers = [Worker(with_torch) for _ in range(workers or min(cores(), _MOST_WORKERS))]
+        self._threads = ThreadPoolExecutor(len(self.workers))
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # so that a small job starts few processes
+        for worker in reversed(self.workers):
+            self._idle.put(worker)
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """As `Worker.call`, on the first that is free."""
+        return self._threads.submit(self._call, function, *args)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self.workers:
+            worker.close()
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        worker = self._idle.get()
+        try:
+            return worker.call(self.timeout, function, *args)
+        finally:
+            self._idle.put(worker)
 
 
 def cores() -> int:

@@ -1,9 +1,8 @@
 """Builds candidates in parallel, in workers that import TVM once."""
 
-import queue
 import tempfile
 import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -15,48 +14,27 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..codegen import build
-from ..errors import Error
 from ..hardware import cuda_runtime
 from ..match.normalize import normalize
 from ..records import annotations, lookup
 from ..runtime import archive
-from ..runtime.workers import Failure, Worker, cores
+from ..runtime.workers import Failure, Pool
 from .signature import Signature
 
 # The files of an artifact's folder. Without a reference, the candidate is only timed.
 CANDIDATE, REFERENCE, SIGNATURE = "candidate.zip", "reference.zip", "signature.json"
 TIMEOUT = 120.0
-_MOST_WORKERS = 32
 
 
-class BuilderPool:
+class BuilderPool(Pool):
     def __init__(self, workers: int | None = None, timeout: float = TIMEOUT) -> None:
-        if workers is not None and workers < 1:
-            raise Error(f"there must be at least one worker, not {workers}")
-        self.timeout = timeout
-        self.workers = [Worker() for _ in range(workers or min(cores(), _MOST_WORKERS))]
-        self._threads = ThreadPoolExecutor(len(self.workers))
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # so that a small job starts few processes
-        for worker in reversed(self.workers):
-            self._idle.put(worker)
+        super().__init__(workers, timeout)
 
     def build(self, func: tirx.PrimFunc, target: Target) -> Future[bytes]:
-        return self._threads.submit(self._call, _build, func, str(target))
+        return self.submit(_build, func, str(target))
 
     def signature(self, func: tirx.PrimFunc, target: Target) -> Future[str]:
-        return self._threads.submit(self._call, _signature, func, str(target))
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self.workers:
-            worker.close()
-
-    def _call(self, function: Any, *args: Any) -> Any:
-        worker = self._idle.get()
-        try:
-            return worker.call(self.timeout, function, *args)
-        finally:
-            self._idle.put(worker)
+        return self.submit(_signature, func, str(target))
 
 
 @derived_object
