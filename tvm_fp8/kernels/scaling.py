@@ -40,8 +40,7 @@ class ScalingSpec:
 def quantize_func(spec: ScalingSpec) -> tirx.PrimFunc:
     """`main(x, scales, q)`: finds each block's scale, and divides by it."""
     f = _Definition(spec, spec.wide)
-    amax = f.amax(f.temporary("uint32"))
-    scale = f.per_block("scale", f.temporary("float32"), lambda *at: scale_of_amax(spec, amax[at]))
+    scale = f.scale(f.element)
     scales = f.per_block("scales", f.scales(), lambda *at: scale[at].astype(spec.scale_dtype))
     return f.function(scales, f.quotients(scale))
 
@@ -65,7 +64,7 @@ def dequantize_func(spec: ScalingSpec) -> tirx.PrimFunc:
 def peaks_func(spec: ScalingSpec) -> tirx.PrimFunc:
     """`main(x, maxima)`: a uint32 for each block, which grows with its largest magnitude."""
     f = _Definition(spec, spec.wide)
-    amax = f.amax(f.temporary("uint32"))
+    amax = f.amax(f.element)
     return f.function(f.per_block("maxima", f.scales("uint32"), lambda *at: amax[at]))
 
 
@@ -79,9 +78,7 @@ def scales_func(narrow: str, power_of_two: bool) -> tirx.PrimFunc:
         make_nest(
             AMAX, [rows], [count], lambda i, j: tirx.BufferStore(amax, tirx.max(amax[i], maxima[i, j]), [i])
         ),
-        make_nest(
-            "scales", [rows], [], lambda i: tirx.BufferStore(scales, scale_of_amax(spec, amax[i]), [i])
-        ),
+        make_nest("scales", [rows], [], lambda i: tirx.BufferStore(scales, _scale_of(spec, amax[i]), [i])),
     ]
     return _function([maxima, scales], nests, [amax])
 
@@ -95,19 +92,57 @@ def divide_func(spec: ScalingSpec) -> tirx.PrimFunc:
     )
 
 
-class _Definition:
+class Quantizer:
+    """The stages that give each block its scale. `element` takes a block's indices, then one within it."""
+
+    def __init__(self, spec: ScalingSpec, blocks: tuple[Expr, ...]) -> None:
+        self.spec, self.blocks = spec, blocks
+        self.size = cast("int64", spec.block[0] * spec.block[1])
+        self.nests: list[Stmt] = []
+        self.allocated: list[Buffer] = []
+
+    def temporary(self, dtype: str, *inner: Expr) -> Buffer:
+        self.allocated.append(
+            tirx.decl_buffer((*self.blocks, *inner), dtype, f"temporary{len(self.allocated)}")
+        )
+        return self.allocated[-1]
+
+    def per_block(self, name: str, buffer: Buffer, value: Callable[..., Expr]) -> Buffer:
+        self.nests.append(
+            make_nest(name, self.blocks, (), lambda *at: tirx.BufferStore(buffer, value(*at), at))
+        )
+        return buffer
+
+    def amax(self, element: Callable[..., Expr]) -> Buffer:
+        amax = self.temporary("uint32")
+
+        def step(*at: Expr) -> Stmt:
+            key = _magnitude_key(self.spec, element(*at).astype("float32"))
+            return tirx.BufferStore(amax, tirx.max(amax[at[:-1]], key), at[:-1])
+
+        self.nests.append(make_nest(AMAX, self.blocks, [self.size], step))
+        return amax
+
+    def scale(self, element: Callable[..., Expr]) -> Buffer:
+        amax = self.amax(element)
+        return self.per_block("scale", self.temporary("float32"), lambda *at: _scale_of(self.spec, amax[at]))
+
+    def quotient(self, element: Expr, scale: Expr, by_reciprocal: bool) -> Expr:
+        """A reciprocal is quicker, but exact only for a power of two."""
+        x = element.astype("float32")
+        code = (x * (1 / scale) if by_reciprocal else x / scale).astype(self.spec.narrow)
+        return to_bits(code) if self.spec.spread else code
+
+
+class _Definition(Quantizer):
     """Every stage is indexed [batch, block down, block across], and then by the element of the block."""
 
     def __init__(self, spec: ScalingSpec, dtype: str) -> None:
-        self.spec = spec
         batch = tirx.Var("batch", "int64") if spec.batched else cast("int64", 1)
         rows, columns = tirx.Var("rows", "int64"), cast("int64", spec.columns)
         self.shape = (batch, rows, columns)
         height, width = spec.block
-        self.blocks = (batch, ceil_div(rows, height), ceil_div(columns, width))
-        self.size = cast("int64", height * width)
-        self.nests: list[Stmt] = []
-        self.allocated: list[Buffer] = []
+        super().__init__(spec, (batch, ceil_div(rows, height), ceil_div(columns, width)))
         self.input = tirx.decl_buffer(
             (batch, columns, rows) if spec.column_major else self.shape, dtype, "input"
         )
@@ -120,38 +155,16 @@ class _Definition:
 
         self.nests.append(make_nest(ELEMENTS, self.elements.shape, (), fetch))
 
-    def temporary(self, dtype: str, *inner: Expr) -> Buffer:
-        self.allocated.append(
-            tirx.decl_buffer((*self.blocks, *inner), dtype, f"temporary{len(self.allocated)}")
-        )
-        return self.allocated[-1]
+    def element(self, *at: Expr) -> Expr:
+        return self.elements[at]
 
     def scales(self, dtype: str | None = None) -> Buffer:
         strides = [tirx.Var(f"stride{at}", "int64") for at in range(len(self.blocks))]
         return tirx.decl_buffer(self.blocks, dtype or self.spec.scale_dtype, "scales", strides=strides)
 
-    def per_block(self, name: str, buffer: Buffer, value: Callable[..., Expr]) -> Buffer:
-        self.nests.append(
-            make_nest(name, self.blocks, (), lambda *at: tirx.BufferStore(buffer, value(*at), at))
-        )
-        return buffer
-
-    def amax(self, amax: Buffer) -> Buffer:
-        def step(*at: Expr) -> Stmt:
-            key = magnitude_key(self.spec, self.elements[at].astype("float32"))
-            return tirx.BufferStore(amax, tirx.max(amax[at[:-1]], key), at[:-1])
-
-        self.nests.append(make_nest(AMAX, self.blocks, [self.size], step))
-        return amax
-
     def quotients(self, scale: Buffer) -> Buffer:
-        def quotient(element: Expr, at: tuple[Expr, ...]) -> Expr:
-            x = element.astype("float32")
-            exact = x * (1 / scale[at]) if self.spec.power_of_two else x / scale[at]
-            code = exact.astype(self.spec.narrow)
-            return to_bits(code) if self.spec.spread else code
-
-        return self.result(_stored(self.spec), quotient)
+        spec = self.spec
+        return self.result(_stored(spec), lambda x, at: self.quotient(x, scale[at], spec.power_of_two))
 
     def result(self, dtype: str, value: Callable[[Expr, tuple[Expr, ...]], Expr]) -> Buffer:
         output = tirx.decl_buffer(self.shape, dtype, "output")
@@ -190,13 +203,13 @@ def _key_of_zero(spec: ScalingSpec) -> int:
     return 0 if FORMATS[spec.narrow].specials is Specials.NONE else _EXPONENT_UNIT
 
 
-def magnitude_key(spec: ScalingSpec, value: Expr) -> Expr:
+def _magnitude_key(spec: ScalingSpec, value: Expr) -> Expr:
     """An integer that orders magnitudes. Unlike the maximum of floats, its maximum is the same everywhere."""
     # TVM bug: it tells LLVM that unsigned sums never wrap. So the shift does the wrapping.
     return ((to_bits(value) & _MAGNITUDE) + (_key_of_zero(spec) >> 1)) << 1
 
 
-def scale_of_amax(spec: ScalingSpec, amax: Expr) -> Expr:
+def _scale_of(spec: ScalingSpec, amax: Expr) -> Expr:
     zero = tirx.const(_key_of_zero(spec), "uint32")
     largest = (tirx.max(amax, zero) >> 1) - (zero >> 1)
     # TVM multiplies by a constant's reciprocal. In float64 that still rounds as float32's quotient does.
