@@ -92,8 +92,10 @@ def run(mod, target, arguments, stand_ins):
     (func,) = mod.functions.values()
     named = {}
     for param, array in zip(func.params, arguments, strict=True):
-        named[f"{param.name}_ptr"] = _pointer(bytes_of(array))
-        for extent, size in zip(param.shape, array.shape, strict=True):
+        whole = array.base if len(param.strides) and array.base is not None else array
+        named[f"{param.name}_ptr"] = _moved(_pointer(bytes_of(whole)), array.ctypes.data - whole.ctypes.data)
+        steps = [stride // array.itemsize for stride in array.strides][: len(param.strides)]
+        for extent, size in zip([*param.shape, *param.strides], [*array.shape, *steps], strict=True):
             if isinstance(extent, ir.Var):
                 named[extent.name] = np.full((1, 1), size, ir.dtype_of(extent))
     lower, _, finalize = tirx.get_tir_pipeline("fp8")
@@ -292,6 +294,9 @@ class Compiler:
         if name == "address_of":
             pointer, offset, _ = self._access(call.args[0])
             return lambda group: _moved(pointer(group), offset(group))
+        if name == "reinterpret" and isinstance(call.args[0].ty, tvm.ir.PointerType):
+            pointer = self.expression(call.args[0])
+            return lambda group: pointer(group).offset.astype(np.uint64)
         if name == "reinterpret":
             value, (dtype, _) = self.expression(call.args[0]), scalar_type(call)
             return lambda group: np.ascontiguousarray(value(group)).view(dtype)

@@ -16,8 +16,6 @@ from ..kernels import copies
 from ..runtime.arrays import CPU, Array, Device, Shape, row_major
 from ..runtime.cache import Kernel
 
-_COPY_AXES = 3
-
 
 @dataclass(frozen=True)
 class Number:
@@ -90,7 +88,7 @@ class Plan:
         return staging, out
 
     def copy(self, source: Array, destination: Array) -> None:
-        """Any strides, up to three axes. The last two may be longer in `destination`, and get zeros."""
+        """Any rank and strides. The last two axes may be longer in `destination`, and get zeros."""
         self.steps += self._copy_steps(source, destination)
 
     def number(self, number: Number, name: str) -> Array:
@@ -102,17 +100,16 @@ class Plan:
     def _copy_steps(self, source: Array, destination: Array) -> list[Step]:
         if destination.size == 0:
             return []
-        if source.ndim > _COPY_AXES:
-            raise Error(f"`{source.name}` has over {_COPY_AXES} axes and gaps or padding: make it contiguous")
         bits = f"uint{8 * source.itemsize}"
         source, destination = (
-            replace(x.broadcast((1,) * (_COPY_AXES - x.ndim) + x.shape), dtype=bits)
+            replace(x.broadcast((1,) * (copies.AXES - x.ndim) + x.shape), dtype=bits)
             for x in (source, destination)
         )
         if _runs_down(destination):
             source, destination = source.T, destination.T
         on_gpu = self.device != CPU
-        kernel = Kernel(copies.copy_func, (bits, on_gpu, on_gpu and _runs_down(source)))
+        rank = [source.ndim] if source.ndim > copies.AXES else []
+        kernel = Kernel(copies.copy_func, (bits, on_gpu, on_gpu and _runs_down(source), *rank))
         return [Step(kernel, (source, destination))]
 
 
