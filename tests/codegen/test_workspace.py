@@ -47,7 +47,7 @@ with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 1), 77):
     main(10), main(0)
     try:
         main(1000)
-    except MemoryError as error:
+    except RuntimeError as error:  # with this package, a tvm_fp8.Error
         used.append(str(error)[:21])
 assert used == [4096, 4096, "the GPU has no memory"] and driver.capture_mode() == 0, used
 """

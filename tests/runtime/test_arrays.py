@@ -105,6 +105,34 @@ def test_the_copy_kernel_pads_any_view(place, shape, order, extra, dtype):
     np.testing.assert_array_equal(place.get(padded((view,), (expected.shape,))), expected)
 
 
+@with_views
+@settings(max_examples=10)
+@given(data=st.data(), lead=st.lists(st.integers(1, 3), min_size=1, max_size=3))
+def test_quantizing_a_view_of_any_rank_is_quantizing_its_copy(place, data, lead):
+    x = np.random.default_rng(0).standard_normal((*lead, 3, 256), "float32")
+    block = data.draw(st.sampled_from([(1, -1), (1, 128)]))
+
+    def scattered(array):
+        order = data.draw(st.permutations(range(array.ndim)))
+        stored, back = place.put(array.transpose(order).repeat(2, -1))[..., ::2], np.argsort(order).tolist()
+        return stored.transpose(back) if place.library == "numpy" else stored.permute(back)
+
+    q, scale = place.call(tvm_fp8.quantize, x, block=block)
+    for got, expected in zip(tvm_fp8.quantize(scattered(x), block=block), (q, scale), strict=True):
+        np.testing.assert_array_equal(place.get(got).astype("float32"), expected.astype("float32"))
+    wide = place.get(tvm_fp8.dequantize(scattered(q), scattered(scale)))
+    np.testing.assert_array_equal(wide, q.astype("float32") * scale.repeat(256 // scale.shape[-1], -1))
+
+
+@in_each_library
+def test_a_result_that_no_memory_holds_is_refused(place):
+    huge = Operation(lambda plan, x: plan.empty((1 << 28, 1 << 28), "float32"))
+    with pytest.raises(tvm_fp8.Error, match=r"no memory for `result`, float32 \(268435456, ") as refusal:
+        huge((place.put(ARGUMENTS[0]),))
+    assert isinstance(refusal.value, MemoryError | RuntimeError)
+    assert_equal(place.call(gemm, *ARGUMENTS, out_dtype="float32"), EXPECTED)
+
+
 def test_arguments_as_the_kernel_wants_them_are_not_copied():
     def on_gpu(dtype, shape, strides=None):
         return Array("x", dtype, shape, strides or row_major(shape), Device("cuda"))

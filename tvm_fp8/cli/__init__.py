@@ -44,4 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`; Python flushes once more as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
+    except (MemoryError, OSError) as error:  # a full disk, say
+        print(f"tvm-fp8: the system refused: {error!r}", file=sys.stderr)
+        return 1
     return int(status)

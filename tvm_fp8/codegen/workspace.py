@@ -74,7 +74,7 @@ declare ptr @dlsym(ptr, ptr)
 declare ptr @TVMFFIEnvGetStream(i32, i32)
 declare void @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
 {_string("driver", "libcuda.so.1")}
-{_string("error.kind", "MemoryError")}
+{_string("error.kind", "tvm_fp8.Error")}
 {_string("error.message", _NO_MEMORY)}
 {_driver_function("cuThreadExchangeStreamCaptureMode", "ptr")}
 {_driver_function("cuDeviceGetMemPool", "ptr", "i32")}

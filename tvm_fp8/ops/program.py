@@ -173,6 +173,7 @@ class Program:
         self.single = isinstance(result, Array)
         results = [result] if isinstance(result, Array) else result
         self.results = [self._result(plan, array) for array in results]
+        self.allocations = plan.allocations
         self.allocators = [library.allocator(array) for array in plan.allocations]
         # `out` meets `other` if the distance between their addresses lies strictly between the bounds.
         self.apart = [
@@ -201,10 +202,19 @@ class Program:
             if low < addresses[other] - addresses[out] < high:
                 raise Error(f"`{self.names[out]}` overlaps `{self.names[other]}`: give it memory of its own")
         values, self.addresses = [*arguments], addresses
-        for allocate in self.allocators:
-            value, address = allocate()
-            values.append(value)
-            addresses.append(address)
+        try:
+            for allocate in self.allocators:
+                value, address = allocate()
+                values.append(value)
+                addresses.append(address)
+        except (MemoryError, RuntimeError, ValueError) as error:  # each library has its own
+            array = self.allocations[len(values) - len(arguments)]
+            # Of the library's class too, which is what code that retries with a smaller batch catches.
+            theirs = MemoryError if isinstance(error, MemoryError) else type(error)
+            raise type("OutOfMemory", (Error, theirs), {})(
+                f"{array.device} has no memory for `{array.name}`, {array.dtype} {array.shape}: "
+                f"free some, or work on smaller parts ({error})"
+            ) from error
         if self.kept is not None:
             self.kept += values
         for tensor, slot in self.fields:
