@@ -83,7 +83,7 @@ def _check_is_here(target: Target) -> None:
 
 
 def _capability(target: Target) -> str:
-    return targets.architecture(target).name.removesuffix("a")
+    return targets.architecture(target).name.rstrip("af")
 
 
 def explain(subject: Any, /, *args: Any, **kwargs: Any) -> list[lookup.Choice]:

@@ -53,7 +53,9 @@ _KB = 1024
 _AMPERE = Feature.MMA_SYNC
 _ADA = _AMPERE | Feature.CVT_FP8 | Feature.MMA_FP8
 _HOPPER = _ADA | Feature.TMA
-_BLACKWELL = _HOPPER | Feature.CVT_FP6_FP4
+_TCGEN05 = _HOPPER | Feature.CVT_FP6_FP4 | Feature.TCGEN05
+_F8F6F4 = _HOPPER | Feature.CVT_FP6_FP4 | Feature.MMA_F8F6F4
+_RDNA_2_AND_3 = (*range(1030, 1037), *range(1100, 1104), *range(1150, 1154))
 _CDNA3 = Feature.MFMA | Feature.CVT_FNUZ | Feature.MFMA_FNUZ
 _CDNA4 = Feature.MFMA | Feature.CVT_FP8 | Feature.MFMA_FP8
 
@@ -65,20 +67,33 @@ ARCHITECTURES = {
         Architecture("sm_80", "cuda", _AMPERE, 163 * _KB, 108),
         Architecture("sm_86", "cuda", _AMPERE, 99 * _KB, 82),
         Architecture("sm_87", "cuda", _AMPERE, 163 * _KB, 16),
+        Architecture("sm_88", "cuda", _AMPERE, 99 * _KB, 12),
         Architecture("sm_89", "cuda", _ADA, 99 * _KB, 128),
         Architecture("sm_90", "cuda", _HOPPER, 227 * _KB, 132),
         Architecture("sm_90a", "cuda", _HOPPER | Feature.WGMMA, 227 * _KB, 132),
         Architecture("sm_100", "cuda", _HOPPER, 227 * _KB, 148),
-        Architecture("sm_100a", "cuda", _BLACKWELL | Feature.TCGEN05, 227 * _KB, 148),
-        Architecture("sm_103a", "cuda", _BLACKWELL | Feature.TCGEN05, 227 * _KB, 148),
+        Architecture("sm_100a", "cuda", _TCGEN05, 227 * _KB, 148),
+        Architecture("sm_100f", "cuda", _TCGEN05, 227 * _KB, 148),
+        Architecture("sm_103", "cuda", _HOPPER, 227 * _KB, 148),
+        Architecture("sm_103a", "cuda", _TCGEN05, 227 * _KB, 148),
+        Architecture("sm_103f", "cuda", _TCGEN05, 227 * _KB, 148),
+        Architecture("sm_110", "cuda", _HOPPER, 227 * _KB, 20),
+        Architecture("sm_110a", "cuda", _TCGEN05, 227 * _KB, 20),
+        Architecture("sm_110f", "cuda", _TCGEN05, 227 * _KB, 20),
         Architecture("sm_120", "cuda", _HOPPER, 99 * _KB, 170),
-        Architecture("sm_120a", "cuda", _BLACKWELL | Feature.MMA_F8F6F4, 99 * _KB, 170),
-        Architecture("sm_121a", "cuda", _BLACKWELL | Feature.MMA_F8F6F4, 99 * _KB, 48),
+        Architecture("sm_120a", "cuda", _F8F6F4, 99 * _KB, 170),
+        Architecture("sm_120f", "cuda", _F8F6F4, 99 * _KB, 170),
+        Architecture("sm_121", "cuda", _HOPPER, 99 * _KB, 48),
+        Architecture("sm_121a", "cuda", _F8F6F4, 99 * _KB, 48),
+        Architecture("sm_121f", "cuda", _F8F6F4, 99 * _KB, 48),
         Architecture("gfx90a", "rocm", Feature.MFMA, 64 * _KB, 104, 64),
         Architecture("gfx942", "rocm", _CDNA3, 64 * _KB, 304, 64),
         Architecture("gfx950", "rocm", _CDNA4, 160 * _KB, 256, 64),
         Architecture("gfx1200", "rocm", Feature.CVT_FP8 | Feature.WMMA_FP8, 64 * _KB, 32),
         Architecture("gfx1201", "rocm", Feature.CVT_FP8 | Feature.WMMA_FP8, 64 * _KB, 64),
+        # None of their matrix instructions is in our table, and narrow floats are converted in software.
+        *(Architecture(f"gfx{x}", "rocm", Feature.NONE, 64 * _KB, 64, 64) for x in (906, 908)),
+        *(Architecture(f"gfx{x}", "rocm", Feature.NONE, 64 * _KB, 64) for x in _RDNA_2_AND_3),
     )
 }
 

@@ -18,7 +18,7 @@ _HALVES = {
     ("mfma", "float16"): "f16",
     ("mfma", "bfloat16"): "bf16.1k",
 }
-_ONLY_SHARED_MEMORY = 0xC07F  # s_waitcnt lgkmcnt(0), with the other two counters at their maxima
+_ONLY_SHARED_MEMORY = 0xC07F  # CDNA's s_waitcnt lgkmcnt(0), with the other two counters at their maxima
 
 
 def intrinsic_name(row: MatrixInstruction) -> str:
@@ -67,10 +67,9 @@ def complete_barriers(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFun
         return func
     if architecture(target).has(Feature.WMMA_FP8):  # RDNA4 has an instruction for each counter
         wait = tirx.call_llvm_intrin("void", "llvm.amdgcn.s.wait.dscnt", tirx.const(0, "int16"))
-    else:
-        wait = tirx.call_llvm_intrin(
-            "void", "llvm.amdgcn.s.waitcnt", tirx.const(_ONLY_SHARED_MEMORY, "int32")
-        )
+    else:  # the counters' fields move between generations, but zero waits for all of them
+        counts = _ONLY_SHARED_MEMORY if architecture(target).has(Feature.MFMA) else 0
+        wait = tirx.call_llvm_intrin("void", "llvm.amdgcn.s.waitcnt", tirx.const(counts, "int32"))
 
     def visit(stmt: Stmt) -> Stmt:
         if op_name(stmt).endswith("tvm_storage_sync") and str(stmt.value.args[0].value) == "shared":
