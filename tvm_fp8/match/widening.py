@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from ..hardware.formats import E4M3, E4M3_FNUZ, SUB_BYTE
-from ..ir import Expr, Load, Stmt, find, rewrite, statements, substitute
+from ..ir import Buffer, Expr, Load, Stmt, find, rewrite, statements, substitute
 from ..ir.blocks import make_nest, plain_stages, root_block, with_nests
 from .matmul import Matmul, describe
 
@@ -28,6 +28,20 @@ def widen_operands(func: tirx.PrimFunc, has_family: Callable[[Matmul], Any]) -> 
     return func
 
 
+def widen_func(dtype: str) -> tirx.PrimFunc:
+    """`main(narrow, wide)`: that block alone, on flat arrays, for a caller that pads or slices the result."""
+    size = tirx.Var("size", "int64")
+    narrow, wide = tirx.decl_buffer((size,), dtype, "narrow"), tirx.decl_buffer((size,), E4M3.dtype, "wide")
+    func = with_nests(tirx.PrimFunc([narrow, wide], tirx.Evaluate(0)), [_conversion(narrow, wide)], [])
+    return func.with_attr("tirx.noalias", True)
+
+
+def _conversion(narrow: Buffer, wide: Buffer) -> Stmt:
+    return make_nest(
+        wide.name, narrow.shape, (), lambda *at: tirx.BufferStore(wide, narrow[at].astype(wide.dtype), at)
+    )
+
+
 def _widened(func: tirx.PrimFunc, product: Any, loads: list[Any], dtype: str) -> tirx.PrimFunc:
     wide = {x.source: tirx.decl_buffer(x.source.shape, dtype, x.source.name + "_wide") for x in loads}
     axes = [*product.store.indices, *product.reduction_axes]
@@ -39,16 +53,11 @@ def _widened(func: tirx.PrimFunc, product: Any, loads: list[Any], dtype: str) ->
         )
         return substitute(store, dict(zip(axes, at, strict=True)))
 
-    def convert(old: Any, new: Any) -> Stmt:
-        return make_nest(
-            new.name, old.shape, (), lambda *at: tirx.BufferStore(new, old[at].astype(dtype), at)
-        )
-
     root = root_block(func)
     nests = statements(root.body)
     at = next(at for at, nest in enumerate(nests) if nest.same_as(product.nest))
     nests[at : at + 1] = [
-        *(convert(*pair) for pair in wide.items()),
+        *(_conversion(*pair) for pair in wide.items()),
         make_nest(product.block.name_hint, spatial, [depth], multiply),
     ]
     return with_nests(func, nests, [*root.alloc_buffers, *wide.values()])

@@ -1,12 +1,12 @@
 """FP6 and FP4 operands of a GEMM. Where the tensor cores cannot take them, they become e4m3, exactly."""
 
 import numpy as np
-from tvm import te, tirx
 
 from ..codegen.tiles.copies import TMA_SUB_BYTE_ROW
 from ..errors import Error
 from ..hardware.formats import E4M3, SUB_BYTE
 from ..hardware.targets import Feature, architecture
+from ..match.widening import widen_func
 from ..runtime.arrays import Array
 from ..runtime.cache import Kernel
 from .plan import Plan
@@ -26,13 +26,6 @@ def legal(plan: Plan, operand: Array) -> Array:
     elif operand.size:
         plan.launch(Kernel(widen_func, (operand.dtype,)), *(x.view((x.size,)) for x in (operand, wide)))
     return wide
-
-
-def widen_func(dtype: str) -> tirx.PrimFunc:
-    narrow = te.placeholder((te.var("size", "int64"),), dtype, "narrow")
-    return te.create_prim_func(
-        [narrow, te.compute(narrow.shape, lambda i: narrow[i].astype(E4M3.dtype), "wide")]
-    )
 
 
 def _assign(source: np.ndarray, sink: np.ndarray) -> None:
