@@ -23,9 +23,9 @@ def test_the_demo_checks_a_gemm_and_names_hoppers_instructions(tmp_path):
 
 
 def test_an_amd_build_prints_no_warnings_and_hides_nothing_else():
-    code = """import os; from tvm_fp8 import _stderr, cli
+    code = """import os; from tvm_fp8 import cli; from tvm_fp8.hardware import stderr
 cli.main("show assembly --target gfx1201 --shape 16x64x64".split())
-with _stderr.without_rocm_warnings(): os.write(2, b"kept")"""
+with stderr.without_rocm_warnings(): os.write(2, b"kept")"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "v_wmma" in done.stdout and done.stderr == "kept"
 

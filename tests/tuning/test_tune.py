@@ -44,7 +44,7 @@ def alive(processes):
 def test_runs_share_a_folder_lose_nothing_when_stopped_and_resume(records, capsys):
     code = (  # a background job starts with SIGINT ignored
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "import tvm_fp8.cli as c, tvm_fp8.tuning.builder as b; b.cores = lambda: 1; exit(c.main())"
+        "import tvm_fp8.cli as c, tvm_fp8.runtime.workers as w; w.cores = lambda: 1; exit(c.main())"
     )
     command = [sys.executable, "-c", code, *COMMAND, "64"]
     interrupted, killed = runs = [
