@@ -89,7 +89,10 @@ def test_a_capture_runs_only_when_launched_and_reads_new_inputs(place, mode):
 def test_a_failed_capture_leaves_the_stream_usable(fault):
     x, weight, stream = TVM.put(values(0)), TVM.put(shift(1)), new_stream()
     raised = ZeroDivisionError if fault == "exception" else tvm_fp8.Error
-    with pytest.raises(raised), graph.capture(stream) as failed:
+    reason = {"exception": None, "wait": "the capture was spoilt", "cpu": "a call on cpu would run now"}[
+        fault
+    ]
+    with pytest.raises(raised, match=reason), graph.capture(stream) as failed:
         step(x, weight)
         assert graph.is_capturing(stream)
         if fault == "wait":

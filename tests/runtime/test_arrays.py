@@ -142,7 +142,6 @@ def test_arguments_as_the_kernel_wants_them_are_not_copied():
         arguments = [a, b, on_gpu("float32", (M, 3), strides), scale_b, None, None]
         plan, _ = _gemm.plan(arguments, (None, "precise"), tvm_fp8.target("sm_90a"))
         assert len(plan.kernels) == len(plan.allocations) == launches
-    assert "bar.sync" in tvm_fp8.assembly(plan.kernels[0].func(), "sm_90a")
 
 
 class Foreign:

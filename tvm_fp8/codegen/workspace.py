@@ -17,9 +17,11 @@ _RELAXED, _RELEASE_THRESHOLD = 2, 4  # the driver's CU_STREAM_CAPTURE_MODE_ and 
 def allocate_in_stream_order(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     """TVM's pool hands a temporary out again while kernels still use it. Runs after LowerTVMBuiltin.
 
-    p = TVMBackendAllocWorkspace(kDLCUDA, device, n, ...)        p = fp8_allocate(device, max(n, 1))
-    launch(p)                                               ->   launch(p)
-    TVMBackendFreeWorkspace(kDLCUDA, device, p)                  fp8_free(device, p)
+        T.decl_buffer(..., data=T.TVMBackendAllocWorkspace(2, dev_id, ...))
+        if T.TVMBackendFreeWorkspace(2, dev_id, ...) != 0:
+    ->
+        T.decl_buffer(..., data=T.call_extern(..."fp8_allocate", dev_id, ...))
+        if T.call_extern("int32", "fp8_free", dev_id, ...) != 0:
     """
 
     def is_on_gpu(call: Any) -> bool:

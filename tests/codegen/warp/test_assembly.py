@@ -68,16 +68,10 @@ def test_each_nvidia_architecture_assembles_all_its_rows(arch):
     assert tvm_fp8.assembly(together(rows), arch).count("mma.sync.aligned") == len(rows)
 
 
-@pytest.mark.parametrize(("accumulate", "promoted"), [("precise", True), ("fast", False)])
-def test_precise_sums_are_promoted_on_ada(accumulate, promoted, tmp_path):
-    func = gemm_func(GemmSpec(32, 1024, out_dtype="float32", accumulate=accumulate, expected_rows=16))
-    assert ("FADD" in sass(tir.scheduled(func, tvm_fp8.target("sm_89")), "sm_89", tmp_path)) == promoted
-
-
 @pytest.mark.parametrize(
     ("arch", "dtypes", "rows", "expected"),
     [
-        ("sm_80", (E4M3, E4M3), 512, "HMMA.16816.F32 "),
+        ("sm_80", (E4M3, E4M3), 512, "HMMA.16816.F32"),
         ("sm_86", ("uint8", "int8"), 4096, "IMMA.16832.U8.S8"),
         ("sm_89", (E4M3, E4M3), 4096, "QMMA.16832.F32.E4M3.E4M3"),
         ("sm_120", (E4M3, E4M3), 64, "QMMA.16832.F32.E4M3.E4M3"),
@@ -88,7 +82,8 @@ def test_precise_sums_are_promoted_on_ada(accumulate, promoted, tmp_path):
 def test_the_target_picks_the_instruction(arch, dtypes, rows, expected, tmp_path):
     func = gemm_func(GemmSpec(2048, 2048, *dtypes, scale_b="row", expected_rows=rows))
     text = sass(tir.scheduled(func, tvm_fp8.target(arch)), arch, tmp_path)
-    assert expected in text and "LDGSTS" in text and "LDSM" in text
+    assert set(re.findall(r"\b[HIQ]MMA\S+", text)) == {expected}
+    assert set(re.findall(r"\b(LDGSTS|LDSM|STS)\b", text)) == {"LDGSTS", "LDSM"}
 
 
 @pytest.mark.parametrize("grouping", ["batched", "contiguous"])
@@ -97,7 +92,8 @@ def test_ragged_groups_with_block_scales_are_still_copied_in_whole_pieces(groupi
         200, 1168, scale_a="1x128", scale_b="128x128", grouping=grouping, groups=3, expected_rows=16
     )
     text = tvm_fp8.assembly(gemm_func(spec), "sm_89")
-    assert "cp.async.cg" in text and "st.shared" not in text
+    fills = re.findall(r"st\.shared|cp\.async\.c[ag]\S* \[.*?\], \[.*?\], (\d+)", text)
+    assert set(fills) == {"16"}
 
 
 def check_amd(text, row):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tvm import s_tir, te
 
 import tvm_fp8
+from tests.support import nvidia_stand_ins
 from tests.support.gemm_oracle import E4M3, E5M2, assert_equal, product, scales, widened
 from tests.support.spellings import SPELLINGS
 from tests.support.warp_kernels import extremes, first_architecture, matmul, on_gpu, simulated
@@ -146,6 +147,23 @@ def test_any_config_on_the_gpu(path, data):
 @pytest.mark.parametrize(("shape", "symbolic"), [((0, 24, 32), True), ((1, 1, 16), False)])
 def test_degenerate_shapes(run, shape, symbolic):
     check(run, "sm_89", (E4M3, E4M3), shape, symbolic=symbolic)
+
+
+@pytest.mark.parametrize(("accumulate", "expected"), [("precise", 2**16 + 128), ("fast", 2**16)])
+def test_precise_sums_outlast_a_tensor_core_that_keeps_few_bits(accumulate, expected, monkeypatch):
+    """The first block of K sums to 2^16, beside which a bfloat16 accumulator loses the second one's terms."""
+
+    def coarse(warp, words, operands, writers):
+        rounding = [lambda w, x, to=to: to(w, x.astype("bfloat16").astype("float32")) for to in writers[:4]]
+        exact(warp, words, operands, rounding)
+
+    exact = nvidia_stand_ins._INSTRUCTIONS["mma(_int)?"]
+    monkeypatch.setitem(nvidia_stand_ins._INSTRUCTIONS, "mma(_int)?", coarse)
+    a, b = np.ones((16, 256), E4M3), np.ones((8, 256), E4M3)
+    a[:, :128], b[:, :128] = 32, 16
+    func = gemm_func(GemmSpec(8, 256, out_dtype="float32", accumulate=accumulate, m=16))
+    got = simulated(tir.scheduled(func, tvm_fp8.target("sm_89")), "sm_89", [a, b], (16, 8), "float32")
+    assert_equal(got, np.full((16, 8), expected))
 
 
 def test_block_scales_on_a_matrix_narrower_than_a_tile():

@@ -119,7 +119,7 @@ def test_a_drained_wgmma_among_asynchronous_ones():
     mod, _ = by_hand(WGMMA, scope="shared.dyn")
     call = next(line for line in mod.script().splitlines() if "T.fp8.mma_sync" in line)
     mixed = edited(mod, call, f"{call}\n{call.replace('mma_sync', 'mma_async')[:-1]}, 0)")
-    refused(mixed, "sm_90a", "cannot lower")
+    refused(mixed, "sm_90a", "mixes drained and asynchronous intrinsics")
 
 
 def test_a_tile_outside_every_kernel():

@@ -49,4 +49,4 @@ def test_a_ragged_gemm(run, gemm):
 
 def test_a_large_mx_gemm_assembles_without_spills(tmp_path):
     mod = tir.scheduled(gemm_func(of(E2M1, E3M2, n=4096, **MX)), tvm_fp8.target(ARCH))
-    assert "QMMA.16832.F32.E2M1.E3M2" in sass(mod, ARCH, tmp_path)
+    assert set(re.findall(r"\b\wMMA\S+", sass(mod, ARCH, tmp_path))) == {"QMMA.16832.F32.E2M1.E3M2"}

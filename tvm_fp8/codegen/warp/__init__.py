@@ -30,7 +30,14 @@ def vendor(arch: Architecture) -> Vendor:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.LowerWarpTiles")
 def lower_warp_tiles(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFunc:
-    """Turns whole-tile loops and MMA calls into what each thread does. Runs after LowerOpaqueBlock."""
+    """Turns whole-tile loops and MMA calls into what each thread does. Runs after LowerOpaqueBlock.
+
+        for ax0 in T.serial(16, annotations={"fp8.lanes": "mma_m16n8k32_s8_s8"}):
+        T.fp8.mma_sync("mma_m16n8k32_s8_s8", ...)
+    ->
+        T.ptx.ldmatrix(...)
+        T.ptx.mma(...)
+    """
     if not ir.find(func.body, (tirx.For, tirx.Evaluate), is_collective):
         return func
     arch = architecture(func.attrs["target"])

@@ -60,6 +60,11 @@ class Amd:
 def complete_barriers(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFunc:
     """Makes each barrier wait for its wave's accesses to shared memory. Runs after ThreadSync.
 
+        T.tvm_storage_sync("shared")
+    ->
+        T.call_llvm_intrin(...)
+        T.tvm_storage_sync("shared")
+
     TVM bug: it emits a bare s_barrier, which no longer waits for them.
     """
     target = func.attrs.get("target")

@@ -14,6 +14,16 @@ from .verify import collectives, controls, nearest_loop, shared_operands
 def place_barriers(kernel: Kernel) -> Stmt:
     """Puts barriers around each largest statement that writes shared memory and loads no operand.
 
+        for k_0 in range(2):
+            a_shared[...] = a[...]
+            a_shared_local[...] = a_shared[...]
+    ->
+        for k_0 in range(2):
+            T.tvm_storage_sync("shared")
+            a_shared[...] = a[...]
+            T.tvm_storage_sync("shared")
+            a_shared_local[...] = a_shared[...]
+
     Writes to other buffers count too, since TVM may give them the room of an operand.
     """
     by_descriptor = any(MMA_SYNC.matches(x) and shared_operands(x) for x, _, _ in collectives(kernel.body))

@@ -53,6 +53,18 @@ class Fragment:
 
 
 def distribute_fragments(kernel: Kernel) -> Stmt:
+    """Replaces each tile of registers, and each statement on it, with one lane's share.
+
+        c_global_local = T.alloc_local((16, 8), "int32", ...)
+        a_shared_dyn_local[ax0, ax1] = a_shared_dyn[...]
+        T.fp8.mma_sync("mma_m16n8k32_s8_s8", T.address_of(c_global_local[0, 0]), ...)
+        c[ax0, ax1] = c_global_local[ax0, ax1]
+    ->
+        c_global_local = T.alloc_local((1, 1, 4), "uint32", ...)
+        T.ptx.ldmatrix(a_shared_dyn_local[0, 0, 0], ..., a_shared_dyn_local[0, 0, 3], ...)
+        T.ptx.mma(c_global_local[0, 0, 0], ..., c_global_local[0, 0, 3], ...)
+        c[i * 16 + (lane // 4 % 8 + ...), j * 8 + (lane % 4 * 2 + ...] = results[T.Ramp(0, 1, 2)]
+    """
     return _Distributor(kernel).visit(kernel.body, None)
 
 

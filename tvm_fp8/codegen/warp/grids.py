@@ -13,6 +13,11 @@ from .kernel import THREAD_TAGS, is_launch, launches, map_children
 def settle_grids(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFunc:
     """Skips a grid of no blocks, which CUDA takes for an error.
 
+        T.launch_thread("blockIdx.x", ...)
+    ->
+        if ... > 0:
+            T.launch_thread("blockIdx.x", ...)
+
     Runs after ThreadSync, which would put no barrier under a condition.
     """
 

@@ -40,6 +40,22 @@ class Copy:
 
 
 def pipeline_copies(kernel: Kernel) -> Stmt:
+    """Gives each copy's buffer an axis of stages, and starts the copy that many iterations, less one, ahead.
+
+        for k_0 in T.serial(4, annotations={"fp8.ring": 3}):
+            for ax0 in T.serial(16, annotations={"fp8.block_copy": 1}):
+                a_shared_dyn[ax0, ax1] = a[ax0, k_0 * 64 + ax1]
+            a_shared_dyn_local[ax0, ax1] = a_shared_dyn[ax0, ...]
+    ->
+        for stage in range(2):
+            T.ptx.cp(...a_shared_dyn[stage % 3, ...)
+        for k_0 in T.serial(4, unroll=False):
+            T.ptx.cp(1, "async", "wait_group", "")
+            T.tvm_storage_sync("shared")
+            T.ptx.cp(...a_shared_dyn[(k_0 + 2) % 3, ...)
+            a_shared_dyn_local[ax0, ax1] = a_shared_dyn[k_0 % 3, ax0, ...]
+    """
+
     def visit(stmt: Stmt) -> Stmt:
         if annotated(stmt, RING):
             return _ring(kernel, stmt)

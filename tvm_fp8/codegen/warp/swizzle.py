@@ -39,7 +39,12 @@ def _padded_shape(buffer: Buffer) -> tuple[int, ...]:
 
 
 def mark_operands(kernel: Kernel) -> Stmt:
-    """Notes on each allocation what the next pass hides: who reads it."""
+    """Notes on each allocation what the next pass hides: who reads it.
+
+        a_shared_dyn = T.alloc_buffer((3, 16, 64), "int8", scope="shared.dyn", layout=None)
+    ->
+        a_shared_dyn = T.alloc_buffer(..., annotations={"fp8.by_descriptor": False, "fp8.piece": 16})
+    """
     readers: dict[Buffer, dict[str, int]] = {}
     for stmt, row, _ in collectives(kernel.body):
         for place in shared_operands(stmt):
@@ -95,6 +100,14 @@ class _Layout:
 
 
 def swizzle_operands(kernel: Kernel) -> Stmt:
+    """Flattens each marked buffer, and sends every access to it through its swizzle.
+
+        b_shared_dyn = T.alloc_buffer((3, 8, 64), "int8", ...)
+        T.ptx.ldmatrix(...b_shared_dyn[k_0 % 3, lane % 8, k_1_0 * 32 + ...)
+    ->
+        b_shared_dyn = T.alloc_buffer((1536,), "int8", ...)
+        T.ptx.ldmatrix(...b_shared_dyn.data, k_0 % 3 * 512 + lane % 8 * 64 + (... ^ lane % 8 // 2) * 16, ...)
+    """
     marked = ir.find(kernel.body, tirx.AllocBuffer, lambda x: _BY_DESCRIPTOR in x.annotations)
     layouts = {
         x.buffer: _Layout(x.buffer, bool(x.annotations[_BY_DESCRIPTOR]), int(x.annotations[_PIECE]))

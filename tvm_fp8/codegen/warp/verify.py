@@ -72,7 +72,13 @@ def check_architecture(func: tirx.PrimFunc, arch: Architecture) -> None:
 
 
 def launch_lanes(body: Stmt) -> Stmt:
-    """As with TVM's own intrinsics, threadIdx.x is the lane; it is added if no loop is bound to it."""
+    """As with TVM's own intrinsics, threadIdx.x is the lane; it is added if no loop is bound to it.
+
+        with T.launch_thread("blockIdx.y", 1) as blockIdx_y:
+    ->
+        with T.launch_thread("threadIdx.x", 32) as lane:
+            blockIdx_y = T.launch_thread("blockIdx.y", 1)
+    """
     found = launches(body)
     _, first, where = next(collectives(body))
     if "threadIdx.x" not in found:
@@ -86,6 +92,7 @@ def launch_lanes(body: Stmt) -> Stmt:
 
 
 def verify(kernel: Kernel) -> Stmt:
+    """Changes nothing."""
     allocated = [x.buffer for x in ir.find(kernel.body, tirx.AllocBuffer)]
     for stmt, above in leaves(kernel.body):
         where = nearest_loop(stmt, above)
