@@ -5,15 +5,17 @@ from numbers import Integral
 from typing import Any
 
 from ..errors import Error
+from ..hardware.formats import E8M0
 from ..kernels.gemm import BLOCK, Scale
 from ..runtime.arrays import Shape
-from .operands import scale_shapes
-from .quantize import ROW
+from .operands import FNUZ, scale_shapes
+from .quantize import MX, ROW
 
 Block = tuple[int, int] | None
 
 DTYPE = "float8_e4m3fn"
 SQUARE = (BLOCK, BLOCK)
+GROUP = (1, BLOCK)
 KINDS: dict[Block, Scale] = {None: "tensor", ROW: "row", SQUARE: "128x128"}
 
 
@@ -54,6 +56,20 @@ def block_of(weight: Shape, scale: Shape) -> Block:
     )
 
 
+def stored_block_of(weight: Shape, scale: Shape, scale_dtype: str) -> Block:
+    """As `block_of`, with the two blocks that we read from checkpoints but do not make."""
+    shapes = scale_shapes(weight) if len(weight) == 2 else {}
+    if scale_dtype == E8M0.dtype and scale == shapes.get("1x32"):
+        return MX
+    if scale == shapes.get("1x128") and min(scale) > 1:
+        return GROUP
+    return block_of(weight, scale)
+
+
 def activation_block(weight: Block) -> tuple[int, int]:
     """Scales along K cost the GEMM time, so activations have them only where the weight does."""
-    return (1, BLOCK) if weight == SQUARE else ROW
+    return MX if weight == MX else GROUP if weight in (SQUARE, GROUP) else ROW
+
+
+def activation_dtype(weight: str) -> str:
+    return FNUZ[0] if weight in FNUZ else DTYPE

@@ -1,0 +1,87 @@
+"""Whole layers on FP8 weights. Each is one plan, so the host pays for one call whatever its kernels.
+
+An input is compact, of shape (..., K). A weight's scales are as `weights.stored_block_of` takes them.
+"""
+
+import math
+from dataclasses import replace
+
+from ..errors import Error
+from ..kernels.gemm import BLOCK
+from ..runtime.arrays import Array
+from . import operands, weights
+from .dispatch import kernel_for
+from .plan import Plan
+from .program import Operation
+from .quantize import _quantize
+
+
+@Operation
+def linear(
+    plan: Plan,
+    x: Array,
+    weight: Array,
+    scale: Array,
+    bias: Array | None,
+    q: Array | None,
+    scale_q: Array | None,
+    accumulate: str,
+    keep: bool,
+) -> Array | tuple[Array, ...]:
+    """`x @ (weight * scale).T + bias`. `keep` adds the quantized `x`: the next call's `q` and `scale_q`."""
+    if q is None or scale_q is None:
+        q, scale_q = _quantized(plan, x, weight, scale)
+    y = _product(plan, x, operands.check(q, weight, scale_q, scale, bias, x.dtype, accumulate, "plain"))
+    return (y, q, scale_q) if keep else y
+
+
+@Operation
+def gated_mlp(
+    plan: Plan,
+    x: Array,
+    gate_up: Array,
+    gate_up_scale: Array,
+    down: Array,
+    down_scale: Array,
+    bias: Array | None,
+    accumulate: str,
+) -> Array:
+    """`quantize`, `swiglu_gemm` and `gemm`."""
+    q, scale_q = _quantized(plan, x, gate_up, gate_up_scale)
+    first = operands.check(q, gate_up, scale_q, gate_up_scale, None, q.dtype, accumulate, "plain")
+    m, width = q.shape[0], gate_up.shape[0] // 2
+    scales = (m, width // BLOCK)
+    storage, strides = operands.pitched(scales)
+    hidden, scale = plan.empty((m, width), q.dtype), plan.empty(storage, "float32")
+    if hidden.size:
+        kernel = kernel_for(replace(first.spec, swiglu=True), m, plan.target)
+        plan.launch(kernel, *first.packed(plan), hidden, scale)
+    scale = scale.view(scales, strides)
+    second = operands.check(hidden, down, scale, down_scale, bias, x.dtype, accumulate, "plain")
+    return _product(plan, x, second)
+
+
+def check_input(shape: tuple[int, ...], dtype: str, k: int) -> None:
+    if shape[-1:] != (k,):
+        raise Error(f"the input has shape {shape}, but the layer takes (..., {k})")
+    if dtype not in operands.FLOATS:
+        raise Error(
+            f"the input is {dtype}: pass one of {', '.join(operands.FLOATS)}. If the model casts it to "
+            "`weight.dtype`, name this layer in `convert`'s `skip`"
+        )
+
+
+def _quantized(plan: Plan, x: Array, weight: Array, scale: Array) -> tuple[Array, Array]:
+    block = weights.activation_block(weights.stored_block_of(weight.shape, scale.shape, scale.dtype))
+    check_input(x.shape, x.dtype, weight.shape[1])
+    rows = x.view((math.prod(x.shape[:-1]), x.shape[-1]))
+    dtype = weights.activation_dtype(weight.dtype)
+    return _quantize.planner(plan, rows, dtype, block, False, False, False)  # type: ignore[return-value]
+
+
+def _product(plan: Plan, x: Array, inputs: operands.Operands) -> Array:
+    m, n = inputs.out_shape
+    y = plan.empty((*x.shape[:-1], n), x.dtype)
+    if y.size:
+        plan.launch(kernel_for(inputs.spec, m, plan.target), *inputs.packed(plan), y.view((m, n)))
+    return y
