@@ -1,4 +1,4 @@
-"""FP8 inference in PyTorch. Importing this registers `torch.ops.tvm_fp8`. See docs/torch.md."""
+"""FP8 layers in PyTorch. Importing this registers `torch.ops.tvm_fp8`. See docs/torch.md."""
 
 from importlib.util import find_spec
 
@@ -7,9 +7,12 @@ from ..errors import Error
 if find_spec("torch") is None:
     raise Error("tvm_fp8.torch needs torch: pip install 'tvm-fp8[torch]'")
 
+from . import gradients
 from .checkpoints import load
 from .conversion import convert
 from .layers import Linear
-from .ops import scaled_mm
+from .scaled import scaled_mm
 
 __all__ = ["Linear", "convert", "load", "scaled_mm"]
+
+gradients.register()

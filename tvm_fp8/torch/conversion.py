@@ -1,5 +1,6 @@
-"""`convert`: swaps a model's linear layers for ours."""
+"""`convert`: swaps a model's linear layers and experts for ours."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from operator import mul
@@ -9,9 +10,10 @@ import torch
 from torch import fx, nn
 
 from ..errors import Error
-from ..kernels.gemm import BLOCK
 from ..ops import weights
-from .layers import GatedMLP, Linear, float_weight
+from . import experts, pretrained, sharing
+from .experts import Experts
+from .layers import GatedMLP, Linear, Quantized, can_fuse, float_weight
 
 _SILU_MODULES = ("SiLU", "SiLUActivation")  # torch's, and that of transformers
 
@@ -23,7 +25,7 @@ def convert(
     skip: str | Iterable[str] | None = ("lm_head",),
     accumulate: str = "precise",
 ) -> nn.Module:
-    """Quantizes the model's linear layers in place, and returns it.
+    """Quantizes the model's linear layers and experts in place, and returns it.
 
     `block` is the weights': (128, 128), (1, -1) or None. `skip` holds patterns such as "layers.0" or
     "*_attn", which match whole parts of a layer's dotted name.
@@ -33,41 +35,52 @@ def convert(
     patterns = weights.patterns(skip)
     named = list(model.named_modules(remove_duplicate=False))
     skipped = {layer for name, layer in named if any(fnmatchcase(f".{name}.", f"*.{x}.*") for x in patterns)}
-    layers = {}  # all are made before any is installed, so that a failure leaves the model whole
+    layers: dict[nn.Module, nn.Module] = {}  # all are made first, so that a failure leaves the model whole
     for name, layer in named:
-        if float_weight(layer) is not None and layer not in skipped and layer not in layers:
+        kind = Linear if float_weight(layer) is not None else Experts if experts.names(layer) else None
+        if kind and layer not in skipped and layer not in layers:
             try:
-                layers[layer] = Linear.from_float(layer, block, accumulate=accumulate)
+                layers[layer] = kind.from_float(layer, block, accumulate=accumulate)
             except Error as error:
                 raise Error(f"cannot convert `{name or 'the layer'}`: {error}") from None
-    if not layers and not any(isinstance(layer, Linear) for _, layer in named):
+    if not layers and not any(isinstance(layer, Quantized) for _, layer in named):
         raise Error("the model has no torch.nn.Linear to convert: check `skip`")
-    return fused(installed(model, layers))
+    return finished(_installed(model, layers))
 
 
-def installed(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
-    """The model with these modules replaced, wherever they occur."""
-    for old, new in replacements.items():
-        new.train(old.training)
-        for name, value in vars(old).items():
-            if name.startswith("_forward_"):  # its hooks
-                setattr(new, name, value)
-    for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
-            if child in replacements:
-                parent._modules[name] = replacements[child]
+def finished(model: nn.Module) -> nn.Module:
+    """Fits a model to the FP8 layers that it now has. The model itself keeps its class."""
+    inner = [module for module in model.modules() if module is not model]
+    _installed(model, {module: mlp for module in inner if (mlp := _as_gated_mlp(module))})
+    for parent in model.modules():
+        widths = Counter(x.in_features for x in parent.children() if isinstance(x, Linear))
+        if max(widths.values(), default=0) > 1 and not isinstance(parent, GatedMLP | nn.Sequential):
+            sharing.share_within(parent)
         # The fast paths of these two read their layers' weights, and never call the layers.
         if isinstance(parent, nn.TransformerEncoderLayer):
             parent.activation_relu_or_gelu = 0
         if isinstance(parent, nn.TransformerEncoder):
             parent.use_nested_tensor = False
+    pretrained.describe(model)
+    return model
+
+
+def take_over(old: nn.Module, new: nn.Module) -> None:
+    new.train(old.training)
+    for name, value in vars(old).items():
+        if name.startswith("_forward_"):  # its hooks
+            setattr(new, name, value)
+
+
+def _installed(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
+    """The model with these modules replaced, wherever they occur."""
+    for old, new in replacements.items():
+        take_over(old, new)
+    for parent in list(model.modules()):
+        for name, child in list(parent._modules.items()):
+            if child in replacements:
+                parent._modules[name] = replacements[child]
     return replacements.get(model, model)
-
-
-def fused(model: nn.Module) -> nn.Module:
-    """The model with its gated MLPs replaced. The model itself keeps its class."""
-    inner = [module for module in model.modules() if module is not model]
-    return installed(model, {module: mlp for module in inner if (mlp := _as_gated_mlp(module))})
 
 
 def _as_gated_mlp(module: nn.Module) -> GatedMLP | None:
@@ -80,10 +93,7 @@ def _as_gated_mlp(module: nn.Module) -> GatedMLP | None:
     roles = _roles(module)
     if roles is None or set(roles) != set(layers):
         return None
-    gate, up, down = (layers[name] for name in roles)
-    alike = len({(x.weight.shape, x.weight.dtype, x.weight.device, x.block) for x in (gate, up)}) == 1
-    plain = gate.bias is None and up.bias is None and gate.accumulate == up.accumulate == down.accumulate
-    if not (alike and plain and gate.out_features % BLOCK == 0):
+    if not can_fuse(*(layers[name] for name in roles)):
         return None
     mlp = GatedMLP(*roles, layers)
     for name, value in vars(module).items():

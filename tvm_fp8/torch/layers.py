@@ -1,5 +1,6 @@
-"""Inference layers with FP8 weights."""
+"""Layers with frozen FP8 weights."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,72 +8,27 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import Error
+from ..kernels.gemm import BLOCK
 from ..ops import weights
 from ..ops.operands import ACCUMULATE_MODES, FLOATS, FNUZ, FP8
-from ..ops.quantize import ROW, quantize
+from ..ops.quantize import MX, quantize
 from ..runtime.arrays import dtype_name
-from . import ops
+from . import functional, ops
 
+E8M0 = torch.float8_e8m0fnu
 _BITS = {1: torch.uint8, 4: torch.int32}
 
 
-class Linear(nn.Module):
-    """`x @ (weight * scale).T + bias`, with `x` quantized on every call. The result has the dtype of `x`.
+class Quantized(nn.Module):
+    """A module that holds FP8 weights and their scales."""
 
-    `weight` is FP8, of shape (N, K). `scale` is one value, one a row, or one a 128×128 block.
-    """
-
-    weight: Tensor
-    bias: Tensor | None
-
-    def __init__(
-        self, weight: Tensor, scale: Tensor, bias: Tensor | None = None, *, accumulate: str = "precise"
-    ) -> None:
-        super().__init__()
-        if not isinstance(weight, Tensor) or dtype_name(weight.dtype) not in (*FP8, *FNUZ):
-            raise Error("`weight` must be an FP8 tensor: to quantize a layer, use `Linear.from_float`")
-        scale = torch.as_tensor(scale).detach().to(weight.device, torch.float32)
-        self.block = weights.block_of(tuple(weight.shape), tuple(scale.shape))
-        self.out_features, self.in_features = weight.shape
-        if bias is not None and bias.shape != (self.out_features,):
-            raise Error(f"`bias` has shape {tuple(bias.shape)}, but must have shape ({self.out_features},)")
-        if accumulate not in ACCUMULATE_MODES:
-            raise Error(f"`accumulate` is {accumulate!r}, but must be 'precise' or 'fast'")
-        self.accumulate = accumulate
-        # Checkpoints use these names. Despite the second, both are multiplied.
-        self._scale_name = "weight_scale_inv" if self.block == weights.SQUARE else "weight_scale"
-        self.register_buffer("weight", weight.detach().contiguous())
-        self.register_buffer(self._scale_name, scale.contiguous())
-        self.register_buffer("bias", None if bias is None else bias.detach().to(weight.device))
-
-    @classmethod
-    def from_float(
-        cls, layer: nn.Module, block: weights.Block = weights.SQUARE, *, accumulate: str = "precise"
-    ) -> "Linear":
-        """Quantizes a `torch.nn.Linear`, or a `Conv1D` of transformers, which stays as it is."""
-        weight = float_weight(layer)
-        if weight is None:
-            raise Error(f"cannot quantize a {type(layer).__name__}: pass a torch.nn.Linear")
-        if weight.is_meta:
-            raise Error("the layer's weight is on the meta device: load its values first")
-        if dtype_name(weight.dtype) not in FLOATS:
-            raise Error(f"the layer's weight is {weight.dtype}: cast the model to one of {', '.join(FLOATS)}")
-        q, scale = quantize(weight.detach(), weights.DTYPE, weights.checked_block(block))
-        return cls(q, scale, layer.bias, accumulate=accumulate)
-
-    @property
-    def scale(self) -> Tensor:
-        return getattr(self, self._scale_name)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.scale, self.bias, self.accumulate)
-
-    def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, block={self.block}"
+    def scaled_weights(self) -> dict[str, str]:
+        """The name of each weight, with that of its scales."""
+        raise NotImplementedError
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`model.half()` must not cast the weight or its scales, so `fn` sees them as integers."""
-        own = (self.weight, self.scale)
+        """`model.half()` must not cast a weight or its scales, so `fn` sees them as integers."""
+        own = [getattr(self, name) for pair in self.scaled_weights().items() for name in pair]
 
         def keeping_dtype(x: Tensor) -> Tensor:
             if not any(x is y for y in own):
@@ -82,6 +38,71 @@ class Linear(nn.Module):
             return x.to(bits.device) if was_cast else bits.view(x.dtype)
 
         return super()._apply(keeping_dtype, recurse)
+
+
+class Linear(Quantized, nn.Linear):
+    """`x @ (weight * scale).T + bias`, with `x` quantized on every call. The result has the dtype of `x`.
+
+    `weight` is FP8, of shape (N, K). `scale` is one value, one a row, one a 128×128 or 1×128 block, or MX.
+    It is an `nn.Linear` because tensor parallelism and LoRA libraries take no other class.
+    """
+
+    def __init__(
+        self, weight: Tensor, scale: Tensor, bias: Tensor | None = None, *, accumulate: str = "precise"
+    ) -> None:
+        nn.Module.__init__(self)
+        if not isinstance(weight, Tensor) or not is_fp8(weight.dtype):
+            raise Error("`weight` must be an FP8 tensor: to quantize a layer, use `Linear.from_float`")
+        scale = torch.as_tensor(scale).detach().to(weight.device)
+        scale = scale.view(E8M0) if scale.dtype == torch.uint8 else scale
+        self.block = weights.stored_block_of(tuple(weight.shape), tuple(scale.shape), dtype_name(scale.dtype))
+        self.out_features, self.in_features = weight.shape
+        if bias is not None and bias.shape != (self.out_features,):
+            raise Error(f"`bias` has shape {tuple(bias.shape)}, but must have shape ({self.out_features},)")
+        self.accumulate = checked_accumulate(accumulate)
+        # Checkpoints use these names. Despite the second, both are multiplied.
+        self._scale_name = "weight_scale_inv" if self.block == weights.SQUARE else "weight_scale"
+        self.weight = frozen(weight.contiguous())
+        self.register_buffer(self._scale_name, (scale if self.block == MX else scale.float()).contiguous())
+        self.register_parameter("bias", None if bias is None else frozen(bias.to(weight.device)))
+
+    @classmethod
+    def from_float(
+        cls, layer: nn.Module, block: weights.Block = weights.SQUARE, *, accumulate: str = "precise"
+    ) -> "Linear":
+        """Quantizes a `torch.nn.Linear`, or a `Conv1D` of transformers, which stays as it is."""
+        weight = float_weight(layer)
+        if weight is None:
+            raise Error(f"cannot quantize a {type(layer).__name__}: pass a torch.nn.Linear")
+        q, scale = quantize(checked_floats(weight), weights.DTYPE, weights.checked_block(block))
+        return cls(q, scale, layer.bias, accumulate=accumulate)
+
+    @property
+    def scale(self) -> Tensor:
+        return getattr(self, self._scale_name)
+
+    def scaled_weights(self) -> dict[str, str]:
+        return {"weight": self._scale_name}
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if type(weight) is not nn.Parameter and _is_sharded(weight):
+            from . import sharding
+
+            local = functools.partial(functional.linear, accumulate=self.accumulate)
+            return sharding.linear(local, x, weight, self.scale, self.bias)
+        return functional.linear(x, weight, self.scale, self.bias, self.accumulate)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, block={self.block}"
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Tensor parallelism shards a layer's weight by this call, and knows nothing of its scales."""
+        if name == "weight" and _is_sharded(param):
+            from . import sharding
+
+            setattr(self, self._scale_name, sharding.sharded_scale(param, self.scale, self.block))
+        super().register_parameter(name, param)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """torch would round a float weight to FP8 and keep the old scales."""
@@ -95,7 +116,11 @@ class Linear(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    """`down(silu(gate(x)) * up(x))` in three kernels. It keeps the layers, and so the state's names."""
+    """`down(silu(gate(x)) * up(x))` in three kernels. It keeps the layers, and so the state's names.
+
+    It holds nothing of its own that could go stale: the kernel reads the layers' tensors, which lie side by
+    side. Layers that have since been wrapped, hooked or sharded are called one by one.
+    """
 
     def __init__(self, gate: str, up: str, down: str, layers: dict[str, Linear]) -> None:
         super().__init__()
@@ -106,25 +131,58 @@ class GatedMLP(nn.Module):
         self.register_load_state_dict_post_hook(GatedMLP._join)
 
     def forward(self, x: Tensor) -> Tensor:
-        down = getattr(self, self._roles[2])
-        return ops.gated_mlp(
-            x, self._weight, self._scale, down.weight, down.scale, down.bias, down.accumulate
-        )
+        gate, up, down = self._layers()
+        if not can_fuse(gate, up, down) or (isinstance(x, Tensor) and x.is_nested):
+            return down(nn.functional.silu(gate(x)) * up(x))
+        weight, bias = gate.weight, down.bias
+        state = weight, gate.scale, up.weight, up.scale, down.weight, down.scale, bias, down.accumulate
+        if functional.is_unobserved(x, weight, bias):
+            return ops.run_gated_mlp(x, *state)
+        return ops.gated_mlp(functional.autocast(x), *state)
+
+    def _layers(self) -> list[Any]:
+        return [self._modules[name] for name in self._roles]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
         self._join()
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._join()
+
     def _join(self, *_: Any) -> None:
-        """The kernel takes one weight, so the two layers' become its halves."""
-        gate, up = halves = [getattr(self, name) for name in self._roles[:2]]
-        self._weight = torch.cat([x.weight.view(torch.uint8) for x in halves]).view(gate.weight.dtype)
-        gate.weight, up.weight = self._weight.chunk(2)
-        by_rows = gate.block in (None, ROW)
-        self._scale = torch.cat(
-            [x.scale.reshape(-1).expand(x.out_features) if by_rows else x.scale for x in halves]
-        )
+        """The kernel takes one weight, so the two layers' become its halves. Their scales do likewise."""
+        gate, up, down = self._layers()
+        if not can_fuse(gate, up, down) or gate.weight.is_meta:
+            return
+        for pair in (gate.weight, up.weight), (gate.scale, up.scale):
+            if pair[0].numel() > 1 and ops.joined(*pair) is None:
+                with torch.inference_mode(pair[0].is_inference()):
+                    whole = torch.cat([x.detach().view(torch.uint8) for x in pair]).view(pair[0].dtype)
+                    pair[0].data, pair[1].data = whole.chunk(2)
+
+
+def can_fuse(gate: Any, up: Any, down: Any) -> bool:
+    for layer in (gate, up, down):
+        if type(layer) is not Linear or layer._forward_hooks or layer._forward_pre_hooks:
+            return False
+        if layer._backward_hooks or layer.block == MX or layer.accumulate != down.accumulate:
+            return False
+    first, second = gate._parameters.get("weight"), up._parameters.get("weight")  # torch.fx hides `.weight`
+    return (
+        first is not None
+        and second is not None
+        and gate.block == up.block
+        and gate.out_features % BLOCK == 0
+        and gate.bias is None
+        and up.bias is None
+        and not _is_sharded(first)
+        and first.shape == second.shape
+        and first.dtype == second.dtype
+        and first.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+    )
 
 
 def float_weight(layer: nn.Module) -> Tensor | None:
@@ -132,6 +190,34 @@ def float_weight(layer: nn.Module) -> Tensor | None:
     kind = type(layer)
     if kind is nn.Linear:
         return layer.weight
-    return (
-        layer.weight.T if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") else None
-    )
+    is_conv1d = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    return layer.weight.T if is_conv1d else None
+
+
+def checked_floats(weight: Tensor) -> Tensor:
+    if weight.is_meta:
+        raise Error("the layer's weight is on the meta device: load its values first")
+    if _is_sharded(weight):
+        raise Error("the layer is sharded: `convert` the model first, and shard it afterwards")
+    if dtype_name(weight.dtype) not in FLOATS:
+        raise Error(f"the layer's weight is {weight.dtype}: cast the model to one of {', '.join(FLOATS)}")
+    return weight.detach()
+
+
+def checked_accumulate(accumulate: str) -> str:
+    if accumulate not in ACCUMULATE_MODES:
+        raise Error(f"`accumulate` is {accumulate!r}, but must be 'precise' or 'fast'")
+    return accumulate
+
+
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype_name(dtype) in (*FP8, *FNUZ)
+
+
+def frozen(x: Tensor) -> nn.Parameter:
+    return nn.Parameter(x.detach(), requires_grad=False)
+
+
+def _is_sharded(x: Any) -> bool:
+    """Importing DTensor takes a second, so only those who use it pay."""
+    return type(x).__name__ == "DTensor"

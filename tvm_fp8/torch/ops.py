@@ -1,20 +1,24 @@
-"""`torch.ops.tvm_fp8`: our operations as torch.compile and torch.export see them."""
+"""`torch.ops.tvm_fp8`: our operations as autograd, torch.compile and torch.export see them."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
-from ..errors import Error
-from ..ir import ceil_div
 from ..kernels.gemm import BLOCK
+from ..ops import linear as plans
 from ..ops import weights
 from ..ops.gemm import gemm as _gemm
+from ..ops.gemm import grouped_gemm
 from ..ops.operands import pitched
 from ..ops.quantize import MX, ROW
+from ..ops.quantize import dequantize as _dequantize
 from ..ops.quantize import quantize as _quantize
-from ..ops.swiglu import swiglu_gemm
-from .gradients import refuse_backward
+from ..runtime.arrays import dtype_name
+from . import sharing
 
 
 @torch.library.custom_op("tvm_fp8::gemm", mutates_args=())
@@ -65,85 +69,160 @@ def _(
     return q, x.new_empty(shape, dtype=torch.float8_e8m0fnu if block == MX else torch.float32)
 
 
-@torch.library.custom_op("tvm_fp8::linear", mutates_args=())
-def linear(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None, accumulate: str = "precise"
-) -> Tensor:
-    q, scale_x = _quantized_rows(x, weight, scale)
-    y = _gemm(q, weight, scale_x, scale, bias=bias, out_dtype=x.dtype, accumulate=accumulate)
-    return y.view(*x.shape[:-1], y.shape[-1])
+@torch.library.custom_op("tvm_fp8::_dequantize", mutates_args=())
+def dequantize(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return _dequantize(q, scale, out_dtype=dtype)
 
 
-@linear.register_fake
+@dequantize.register_fake
+def _(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return q.new_empty(q.shape, dtype=dtype)
+
+
+torch.library.define(
+    "tvm_fp8::linear",
+    '(Tensor x, Tensor weight, Tensor scale, Tensor? bias=None, str accumulate="precise") -> Tensor',
+)
+linear = torch.ops.tvm_fp8.linear.default
+
+
+@torch.library.impl("tvm_fp8::linear", "CompositeImplicitAutograd")
 def _(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None, accumulate: str = "precise"
 ) -> Tensor:
+    """Two ops, so that a compiled graph quantizes once for all the layers that read `x`."""
+    kind = dtype, block = activation_format(weight, scale)
+    plans.check_input(tuple(x.shape), dtype_name(x.dtype), weight.shape[1])
+    memo = sharing.memo_for(x)
+    quantized = memo and memo.recall(x, kind)
+    if not quantized:
+        quantized = quantize(_rows(x.detach()), dtype, block)
+        if memo:
+            memo.keep(x, kind, quantized)
+    return product(x, weight, scale, bias, *quantized, accumulate)
+
+
+@torch.library.register_vmap("tvm_fp8::linear")
+def _(info: Any, axes: tuple[int | None, ...], x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    if all(axis is None for axis in axes[1:]):
+        return linear(x.movedim(axes[0], 0), *rest), 0
+    arguments = list(zip((x, *rest), axes, strict=False))
+    each = [
+        [x if axis is None else x.select(axis, at) for x, axis in arguments] for at in range(info.batch_size)
+    ]
+    return torch.stack([linear(*one) for one in each]), 0
+
+
+@torch.library.custom_op("tvm_fp8::_product", mutates_args=())
+def product(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, q: Tensor, scale_q: Tensor, accumulate: str
+) -> Tensor:
+    """`linear`, given the quantized rows of `x`. The gradient goes to `x`."""
+    return plans.linear((x, weight, scale, bias, q, scale_q), (accumulate, False))
+
+
+@product.register_fake
+def _(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-@torch.library.custom_op("tvm_fp8::_gated_mlp", mutates_args=())
-def gated_mlp(
+def run_gated_mlp(
     x: Tensor,
-    gate_up: Tensor,
-    gate_up_scale: Tensor,
+    gate: Tensor,
+    gate_scale: Tensor,
+    up: Tensor,
+    up_scale: Tensor,
     down: Tensor,
     down_scale: Tensor,
     bias: Tensor | None,
     accumulate: str,
 ) -> Tensor:
-    q, scale = _quantized_rows(x, gate_up, gate_up_scale)
-    q, scale = swiglu_gemm(q, gate_up, scale, gate_up_scale, out_dtype=q.dtype, accumulate=accumulate)
-    y = _gemm(q, down, scale, down_scale, bias=bias, out_dtype=x.dtype, accumulate=accumulate)
-    return y.view(*x.shape[:-1], y.shape[-1])
+    x, gate_up = x.contiguous(), joined(gate, up)
+    if gate_up is None:  # one was replaced. Two GEMMs cost less than a copy of both
+
+        def layer(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+            return plans.linear((x, weight, scale, bias, None, None), (accumulate, False))
+
+        return layer(silu(layer(x, gate, gate_scale)) * layer(x, up, up_scale), down, down_scale, bias)
+    if gate_scale.numel() == 1:
+        scale = torch.stack([x.view(1).expand(len(gate)) for x in (gate_scale, up_scale)]).view(-1)
+    elif (scale := joined(gate_scale, up_scale)) is None:
+        scale = torch.cat([gate_scale, up_scale])
+    return plans.gated_mlp((x, gate_up, scale, down, down_scale, bias), (accumulate,))
+
+
+gated_mlp = torch.library.custom_op("tvm_fp8::_gated_mlp", run_gated_mlp, mutates_args=())
 
 
 @gated_mlp.register_fake
-def _(x: Tensor, gate_up: Tensor, gate_up_scale: Tensor, down: Tensor, *_: object) -> Tensor:
+def _(
+    x: Tensor, gate: Tensor, gate_scale: Tensor, up: Tensor, up_scale: Tensor, down: Tensor, *_: object
+) -> Tensor:
     return x.new_empty((*x.shape[:-1], down.shape[0]))
 
 
-for _op in (gemm, quantize, linear, gated_mlp):
-    refuse_backward(_op)
-
-
-def scaled_mm(
-    input: Tensor,
-    mat2: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None = None,
-    scale_result: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = False,
+def run_grouped_linear(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor,
+    rows: Tensor | None,
+    accumulate: str,
 ) -> Tensor:
-    """`torch._scaled_mm`, on our kernels: `mat2` is (K, N), and `scale_b` is laid out likewise."""
-    for name, x in (("input", input), ("mat2", mat2), ("scale_a", scale_a), ("scale_b", scale_b)):
-        if not isinstance(x, Tensor) and not (x is None and name == "scale_a"):
-            raise Error(f"`{name}` is a {type(x).__name__}: pass a torch tensor")
-    out_dtype = out_dtype or input.dtype
-    if input.ndim != 2 or mat2.ndim != 2 or input.shape[1] != mat2.shape[0]:
-        raise Error(f"cannot multiply {tuple(input.shape)} by {tuple(mat2.shape)}: pass (M, K) and (K, N)")
-    if scale_result is not None and out_dtype.itemsize == 1:  # torch, too, ignores it for wider results
-        raise Error("`scale_result` is not supported: fold it into `scale_a` and `bias`")
-    k, n = mat2.shape
-    if scale_b.shape == (n, 1) and n not in (1, ceil_div(k, BLOCK)):
-        raise Error(
-            f"`scale_b` has shape {tuple(scale_b.shape)}, but a scale a column is (1, N): transpose it"
-        )
-    scale_b = scale_b.mT if scale_b.ndim == 2 else scale_b
-    bias = None if bias is None else bias.reshape(-1)
-    return gemm(input, mat2.mT, scale_a, scale_b, bias, out_dtype, "fast" if use_fast_accum else "precise")
+    """`x[rows]` by the weights (G, N, K). Rows are gathered once quantized, as half the bytes."""
+    plans.check_input(tuple(x.shape), dtype_name(x.dtype), weight.shape[2])
+    q, scale_q = _quantize(x, *activation_format(weight, scale))
+    if rows is not None:
+        words = torch.int64 if q.shape[1] % 8 == 0 else torch.uint8  # torch gathers an element a thread
+        q = q.view(words).index_select(0, rows).view(q.dtype)
+        if scale_q.itemsize == 1:
+            scale_q = scale_q.view(torch.uint8).index_select(0, rows).view(scale_q.dtype)
+        else:
+            scale_q = scale_q.T.index_select(1, rows).T  # the kernel reads them by columns
+    return grouped_gemm(
+        q, weight, scale_q, scale, offsets=offsets, bias=bias, out_dtype=x.dtype, accumulate=accumulate
+    )
 
 
-def _quantized_rows(x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    block = weights.activation_block(weights.block_of(tuple(weight.shape), tuple(scale.shape)))
-    if x.shape[-1:] != weight.shape[1:]:
-        raise Error(f"the input has shape {tuple(x.shape)}, but the layer takes (..., {weight.shape[1]})")
-    if x.dtype.itemsize == 1:
-        raise Error(
-            f"the input is {x.dtype}: pass floats. If the model casts it to `weight.dtype`, "
-            "name this layer in `convert`'s `skip`"
-        )
-    rows = x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    fnuz = weight.dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-    return _quantize(rows, "float8_e4m3fnuz" if fnuz else weights.DTYPE, block)
+grouped_linear = torch.library.custom_op("tvm_fp8::_grouped_linear", run_grouped_linear, mutates_args=())
+
+
+@grouped_linear.register_fake
+def _(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Any, offsets: Tensor, rows: Tensor | None, *_: object
+) -> Tensor:
+    return x.new_empty(((x if rows is None else rows).shape[0], weight.shape[1]))
+
+
+def activation_format(weight: Tensor, scale: Tensor) -> tuple[torch.dtype, tuple[int, int]]:
+    """The dtype and the block that the input of this weight, or of these experts, is quantized to."""
+    form = weight.dtype, weight.shape, scale.dtype, scale.shape
+    return (_format if type(scale) is Tensor else _format.__wrapped__)(*form)  # a symbolic shape has no hash
+
+
+@functools.cache
+def _format(
+    dtype: torch.dtype, shape: Any, scale_dtype: torch.dtype, scales: Any
+) -> tuple[torch.dtype, tuple[int, int]]:
+    lead = int(len(shape) == len(scales) == 3)
+    block = weights.stored_block_of(tuple(shape[lead:]), tuple(scales[lead:]), dtype_name(scale_dtype))
+    return getattr(torch, weights.activation_dtype(dtype_name(dtype))), weights.activation_block(block)
+
+
+def joined(first: Tensor, second: Tensor) -> Tensor | None:
+    """A view of both, if they are the two halves of one array."""
+    end = first.storage_offset() * first.itemsize + 2 * first.nbytes
+    if (
+        first.data_ptr() + first.nbytes == second.data_ptr()
+        and end <= first.untyped_storage().nbytes()
+        and first.is_contiguous()
+        and second.is_contiguous()
+    ):
+        rows, *rest = first.shape
+        return first.as_strided((2 * rows, *rest), (*rest, 1))
+    return None
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x[None] if x.ndim == 1 else x.flatten(0, -2)

@@ -1,0 +1,5 @@
+"""Reads FP8 checkpoints: their files, what their tensors mean, and where each goes in a model."""
+
+from .loading import load
+
+__all__ = ["load"]

@@ -1,0 +1,79 @@
+"""What the layers call. It goes through torch's dispatcher only if something there must see the call."""
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import linear as plans
+from . import ops, sharing
+
+_C = torch._C
+_PLAIN = (Tensor, nn.Parameter)
+
+
+def linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, accumulate: str) -> Tensor:
+    if not is_unobserved(x, weight, bias):
+        if isinstance(x, Tensor) and x.is_nested:
+            return _nested(x, linear(_values(x), weight, scale, bias, accumulate))
+        return ops.linear(autocast(x), weight, scale, bias, accumulate)
+    memo = sharing.memo_for(x)
+    if memo is None:
+        return plans.linear((x.contiguous(), weight, scale, bias, None, None), (accumulate, False))
+    kind = ops.activation_format(weight, scale)
+    if quantized := memo.recall(x, kind):
+        return plans.linear((x, weight, scale, bias, *quantized), (accumulate, False))
+    y, q, scale_q = plans.linear((x.contiguous(), weight, scale, bias, None, None), (accumulate, True))
+    memo.keep(x, kind, (q, scale_q))
+    return y
+
+
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor,
+    rows: Tensor | None,
+    accumulate: str,
+) -> Tensor:
+    if is_unobserved(x, weight, bias):
+        return ops.run_grouped_linear(x, weight, scale, bias, offsets, rows, accumulate)
+    return ops.grouped_linear(autocast(x), weight, scale, bias, offsets, rows, accumulate)
+
+
+def is_unobserved(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether these are ordinary tensors, with no gradient wanted, no tracer at work and no mode on."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or type(weight) not in _PLAIN
+        or x.is_meta
+        or x.is_nested
+        or (
+            (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
+            and _C.is_grad_enabled()
+        )
+        or _C._is_any_autocast_enabled()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+    )
+
+
+def autocast(x: Tensor) -> Tensor:
+    """As autocast would cast the input of `nn.Linear`."""
+    if isinstance(x, Tensor) and not x.is_meta and x.is_floating_point() and x.itemsize in (2, 4):
+        device = x.device.type
+        return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    return x
+
+
+def _values(nested: Tensor) -> Tensor:
+    return nested.values() if nested.layout == torch.jagged else torch.cat(nested.unbind())
+
+
+def _nested(like: Tensor, values: Tensor) -> Tensor:
+    if like.layout == torch.jagged:
+        jagged = like.offsets(), like.lengths(), like._ragged_idx
+        return torch.nested.nested_tensor_from_jagged(values, *jagged)
+    return torch.nested.as_nested_tensor(values.split([len(x) for x in like.unbind()]))
