@@ -74,6 +74,7 @@ def test_a_relax_module(tmp_path):
     [
         ("a.txt", [], ".so file"),
         ("missing/a.so", [], "folder that exists"),
+        pytest.param("a" * 300 + ".so", ["--target", "llvm"], "check the folder", id="too long"),
         ("a.so", ["--target", "gfx942"], "save_code_object"),
         ("a.so", ["--shape", "1x8x24"], "multiple of 16"),
     ],

@@ -167,6 +167,12 @@ def test_after_warm_no_number_of_rows_compiles(place, folder, monkeypatch):
         assert_equal(place.get(gemm(*arguments, out_dtype="float32")), expected)
 
 
+def test_with_no_folder_for_temporary_files_a_kernel_is_refused(folder, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(folder / "missing"))
+    with pytest.raises(tvm_fp8.Error, match="set TMPDIR"):
+        cache.load(STORE, CPU)
+
+
 def test_a_kernel_that_fails_in_another_process_raises_here(folder):
     with pytest.raises(TypeError, match="number_func"):
         precompile.compile_all([(STORE, CPU), (Kernel(copies.number_func, ()), CPU)])

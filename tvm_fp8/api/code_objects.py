@@ -40,8 +40,8 @@ def save_code_object(mod: Module, target: str | Target, path: str | os.PathLike[
     try:
         Path(path).write_bytes(binary)
         Path(f"{os.fspath(path)}.json").write_text(json.dumps(description, indent=2) + "\n")
-    except OSError as error:
-        raise Error(f"cannot write {error.filename} ({error.strerror}): choose another path") from error
+    except (OSError, TypeError, ValueError) as error:
+        raise Error(f"cannot write {path!r} ({error}): choose another path") from error
     return description
 
 

@@ -29,7 +29,7 @@ def export(mod: tir.Module, path: str | os.PathLike[str], target: str | Target |
     path, chosen = Path(path), targets.target(target)
     if chosen.kind.name == "rocm":
         raise Error("this TVM has no runtime for AMD GPUs: use `tvm_fp8.save_code_object`")
-    if path.suffix != ".so" or path.is_dir() or not os.access(path.parent, os.W_OK):
+    if path.suffix != ".so" or os.path.isdir(path) or not os.access(path.parent, os.W_OK):
         raise Error(f"cannot write {path}: name a .so file in a folder that exists and is writable")
     if cc.get_cc() is None:
         raise Error("linking a library needs a C++ compiler: install g++ or clang++, or set CXX")
@@ -42,7 +42,7 @@ def export(mod: tir.Module, path: str | os.PathLike[str], target: str | Target |
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # a process may have the old one mapped
             executable.mod.export_library(str(Path(scratch, path.name)), fpack_imports=pack)
             Path(scratch, path.name).replace(path)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise Error(f"cannot link {path}; check the folder and the C++ compiler: {error}") from None
 
 

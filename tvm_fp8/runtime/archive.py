@@ -9,6 +9,8 @@ from pathlib import Path
 import tvm
 import tvm_ffi
 
+from ..errors import Error
+
 ENTRY_POINT = "main"
 _HOST = "host.ll"  # every other member of an archive is a device module, named by its kind
 
@@ -46,9 +48,14 @@ def members(entry: bytes) -> dict[str, bytes]:
 
 
 def _function(parts: dict[str, bytes]) -> tvm_ffi.Function:
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, _HOST).write_bytes(parts.pop(_HOST))
-        module = tvm_ffi.load_module(Path(scratch, _HOST))  # for good: a CUDA graph may hold its kernels
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, _HOST).write_bytes(parts.pop(_HOST))
+            module = tvm_ffi.load_module(Path(scratch, _HOST))  # for good: a CUDA graph may hold its kernels
+    except OSError as error:
+        raise Error(
+            f"loading a kernel takes a temporary file ({error}): set TMPDIR to a writable folder"
+        ) from None
     for kind, data in parts.items():
         module.import_module(tvm.get_global_func(f"ffi.Module.load_from_bytes.{kind}")(data))
     return module[ENTRY_POINT]

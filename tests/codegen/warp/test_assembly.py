@@ -187,7 +187,8 @@ def test_a_saved_code_object_agrees_with_its_launch_parameters(tmp_path):
 
 @needs_linker
 @pytest.mark.parametrize(
-    ("arch", "name", "reason"), [("sm_89", "x", "AMD's"), ("gfx1201", "no/x", "cannot write")]
+    ("arch", "name", "reason"),
+    [("sm_89", "x", "AMD's"), ("gfx1201", "no/x", "cannot write"), ("gfx1201", "\0", "cannot write")],
 )
 def test_code_objects_that_cannot_be_saved(arch, name, reason, tmp_path):
     with pytest.raises(tvm_fp8.Error, match=reason):
