@@ -26,7 +26,8 @@ STORE = Kernel(copies.number_func, (False,))
 WRITER = """
 import sys; sys.modules["torch"] = None
 import os, pathlib, tvm, tvm_fp8
-from tvm_fp8.ops import cache, copies
+from tvm_fp8.kernels import copies
+from tvm_fp8.runtime import cache
 kernel, target = cache.Kernel(copies.number_func, (False,)), tvm_fp8.target("llvm")
 """
 
