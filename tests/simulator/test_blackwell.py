@@ -73,7 +73,7 @@ def test_a_gate_and_its_quantizer(monkeypatch):
 
 def test_a_wrong_descriptor_gives_wrong_sums(monkeypatch):
     right = tcgen05.instruction_descriptor
-    monkeypatch.setattr(tcgen05, "instruction_descriptor", lambda row: right(row) | 1 << 7)  # A as e5m2
+    monkeypatch.setattr(tcgen05, "instruction_descriptor", lambda *row: right(*row) | 1 << 7)  # A as e5m2
     out, expected, _ = simulate("dense", kernel("dense"))
     assert (out != rounded(expected, "float32")).mean() > 0.5
 

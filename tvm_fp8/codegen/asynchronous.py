@@ -6,24 +6,27 @@ import tvm
 from tvm import tirx
 
 from ..ir import find
+from ..tensor_intrin.instruction import Memory
 from . import narrow
-from .sm90.ordering import order_mmas
 from .sm90.ping_pong import alternate_tiles
 from .sm90.rotation import rotate_k_loop
+from .sm90.waits import place_waits
+from .sm90.wgmma import Wgmma
 from .sm100.microscaling import fold_scales, join_blocks
 from .sm100.nibbles import order_nibbles
+from .sm100.tcgen05 import Tcgen05
 from .sm100.tensor_memory import use_tensor_memory
 from .tiles.arena import plan_arena
 from .tiles.bind import bind_threads
 from .tiles.block_lowering import lower_blocks
 from .tiles.copies import lower_copies
 from .tiles.emit import emit_instructions
-from .tiles.epilogue import overlap_epilogue
 from .tiles.fragments import distribute_fragments
-from .tiles.kernel import kernel_pass
-from .tiles.persistent import make_persistent
+from .tiles.kernel import kernel_pass, named_pass
 from .tiles.roles import specialise_warps
+from .tiles.scheduler import make_persistent
 from .tiles.stages import pipeline_stages
+from .tiles.stores import overlap_epilogue
 from .tiles.tidy import tidy_tiles
 from .tiles.verify import verify_tiles
 
@@ -32,29 +35,26 @@ _DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # TVM's spelling
 
 def tile_passes() -> list[Any]:
     """From a scheduled function that is bound to a target, to one kernel of PTX instructions a matmul."""
-    on_kernels = (
-        fold_scales,
-        lower_copies,
-        distribute_fragments,
-        order_mmas,
-        use_tensor_memory,
-        pipeline_stages,
-        specialise_warps,
-        alternate_tiles,
-        overlap_epilogue,  # it takes the shared memory that is left
-        rotate_k_loop,
-        make_persistent,
-        plan_arena,
-    )
     return [
         lower_blocks(),
-        join_blocks,
-        tidy_tiles,
+        named_pass(join_blocks),
+        named_pass(tidy_tiles),
         verify_tiles,
-        order_nibbles,
-        bind_threads,
-        *map(kernel_pass, on_kernels),
-        emit_instructions,
+        named_pass(order_nibbles),
+        named_pass(bind_threads),
+        kernel_pass(fold_scales, only=Memory.TENSOR),
+        kernel_pass(lower_copies),
+        kernel_pass(distribute_fragments),
+        kernel_pass(place_waits, only=Memory.REGISTERS),
+        kernel_pass(use_tensor_memory, only=Memory.TENSOR),
+        kernel_pass(pipeline_stages),
+        kernel_pass(specialise_warps),
+        kernel_pass(alternate_tiles, only=Memory.REGISTERS),
+        kernel_pass(overlap_epilogue),  # it takes the shared memory that is left
+        kernel_pass(rotate_k_loop, only=Memory.REGISTERS),
+        kernel_pass(make_persistent),
+        kernel_pass(plan_arena),
+        emit_instructions({Memory.REGISTERS: Wgmma, Memory.TENSOR: Tcgen05}),
     ]
 
 

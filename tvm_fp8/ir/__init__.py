@@ -58,13 +58,17 @@ def ceil_div(a: Expr, b: Expr) -> Expr:
 
 
 def seq(*parts: Any) -> Stmt:
-    """Statements, and expressions to evaluate, in order."""
-    flat = [
-        s for part in parts for s in statements(part if isinstance(part, tirx.Stmt) else tirx.Evaluate(part))
-    ]
+    """Statements, expressions to evaluate, and what has a `stmt()`, in order."""
+    flat = [s for part in parts for s in statements(_as_statement(part))]
     if not flat:
         return tirx.Evaluate(0)
     return flat[0] if len(flat) == 1 else tirx.SeqStmt(flat)
+
+
+def _as_statement(part: Any) -> Stmt:
+    if isinstance(part, tirx.Stmt):
+        return part
+    return part.stmt() if hasattr(part, "stmt") else tirx.Evaluate(part)
 
 
 def statements(stmt: Stmt) -> list[Stmt]:

@@ -6,8 +6,7 @@ They only start the product. The "fp8" pipeline derives the swizzles, fences and
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..hardware.formats import FORMATS
-from .instruction import MatrixInstruction
+from .instruction import MatrixInstruction, Memory
 from .ops import MMA_ASYNC
 
 SHARED = "shared.dyn"
@@ -19,7 +18,7 @@ def intrin_name(row: MatrixInstruction, swapped: bool) -> str:
 
 
 def make(row: MatrixInstruction, variant: str) -> tuple[tirx.PrimFunc, tirx.PrimFunc] | None:
-    if row.a.layout or row.b.layout or row.a.dtype not in FORMATS or variant not in ("", SWAPPED):
+    if {row.a.memory, row.b.memory} != {Memory.SHARED} or variant not in ("", SWAPPED):
         return None
     swapped, (m, n, k) = variant == SWAPPED, row.shape
     rows, columns, a, b = (n, m, row.b, row.a) if swapped else (m, n, row.a, row.b)

@@ -1,10 +1,12 @@
 """One row of the instruction table."""
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import NamedTuple
 
 from ..hardware.formats import FORMATS
 from ..hardware.targets import Feature
+from ..ir import bits
 from .layout import FragmentLayout
 
 _SHORT_NAMES = {
@@ -28,11 +30,26 @@ class Shape(NamedTuple):
     k: int
 
 
+class Memory(Enum):
+    REGISTERS = "registers"
+    SHARED = "shared memory"
+    TENSOR = "tensor memory"
+
+
 @dataclass(frozen=True)
 class Operand:
     dtype: str
-    layout: FragmentLayout | None = None  # None: it is not held in registers
+    layout: FragmentLayout | None = None  # in registers; for tensor memory, once it is read into them
     widened_to: str = ""  # what it becomes on its way from memory to registers, if not `dtype`
+    memory: Memory = Memory.REGISTERS
+    # In shared memory:
+    swizzles: tuple[int, ...] = ()  # the bytes that a row of its tile may have
+    transposable: bool = False  # it may be MN-major as well as K-major
+
+    @classmethod
+    def in_shared_memory(cls, dtype: str) -> "Operand":
+        """Read through a matrix descriptor, which can transpose only 16-bit values."""
+        return cls(dtype, memory=Memory.SHARED, swizzles=(128, 64, 32), transposable=bits(dtype) == 16)
 
     @property
     def short_name(self) -> str:
@@ -54,6 +71,8 @@ class MatrixInstruction:
     d: Operand
     needs: Feature
     modifier: str = ""
+    blocks: int = 1  # of a cluster, that run it together. The shape is one block's share
+    truncates: bool = False  # it keeps fewer bits of a sum than `d` has, so precise sums are promoted
 
     def __post_init__(self) -> None:
         m, n, k = self.shape

@@ -7,7 +7,7 @@ from itertools import product
 
 from ..hardware.formats import E2M1, E2M3, E3M2, E4M3, E5M2
 from ..hardware.targets import Feature
-from .instruction import MatrixInstruction, Operand, Shape
+from .instruction import MatrixInstruction, Memory, Operand, Shape
 from .layout import COLUMN, ROW, Digit, FragmentLayout
 
 FAMILY = "tcgen05"
@@ -40,9 +40,9 @@ def accumulator_layout(n: int) -> FragmentLayout:
 
 
 ROWS = [
-    MatrixInstruction(FAMILY, Shape(M, n, K), a, b, d, Feature.TCGEN05, form)
+    MatrixInstruction(FAMILY, Shape(M, n, K), a, b, d, Feature.TCGEN05, form, blocks=2 if form == PAIR else 1)
     for form, widths in WIDTHS.items()
     for n in widths
-    for d in [Operand("float32", accumulator_layout(n))]
-    for a, b in product(map(Operand, DTYPES), repeat=2)
+    for d in [Operand("float32", accumulator_layout(n), memory=Memory.TENSOR)]
+    for a, b in product(map(Operand.in_shared_memory, DTYPES), repeat=2)
 ]

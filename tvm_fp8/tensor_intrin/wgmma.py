@@ -1,13 +1,16 @@
-"""Hopper's warpgroup MMA: operands in shared memory, FP32 accumulators in the registers of 128 threads."""
+"""Hopper's warpgroup MMA: operands in shared memory, sums in the registers of 128 threads."""
 
+from collections.abc import Sequence
 from itertools import product
 
 from ..hardware.formats import E4M3, E5M2
 from ..hardware.targets import Feature
+from ..ir import itemsize
 from .instruction import MatrixInstruction, Operand, Shape
 from .layout import COLUMN, ROW, Digit, FragmentLayout
 
-M, K = 64, 32
+M = 64
+K_BYTES = 32
 WIDTHS = range(8, 257, 8)
 
 
@@ -19,9 +22,31 @@ def accumulator_layout(n: int) -> FragmentLayout:
     )
 
 
+def _rows(
+    dtypes: tuple[str, ...], sums: str, widths: Sequence[int], truncates: bool = False
+) -> list[MatrixInstruction]:
+    """Each width, for each pairing of these types."""
+    return [
+        MatrixInstruction(
+            "wgmma", Shape(M, n, K_BYTES // itemsize(a.dtype)), a, b, d, Feature.WGMMA, truncates=truncates
+        )
+        for n in widths
+        for d in [Operand(sums, accumulator_layout(n))]
+        for a, b in product(map(Operand.in_shared_memory, dtypes), repeat=2)
+    ]
+
+
 ROWS = [
-    MatrixInstruction("wgmma", Shape(M, n, K), Operand(a.dtype), Operand(b.dtype), d, Feature.WGMMA)
-    for n in WIDTHS
-    for d in [Operand("float32", accumulator_layout(n))]
-    for a, b in product((E4M3, E5M2), repeat=2)
+    *_rows((E4M3.dtype, E5M2.dtype), "float32", WIDTHS, truncates=True),
 ]
+
+
+def mnemonic(row: MatrixInstruction) -> str:
+    types = ".".join(x.short_name for x in (row.d, row.a, row.b))
+    return "wgmma.mma_async.sync.aligned.m{}n{}k{}.".format(*row.shape) + types
+
+
+def immediates(row: MatrixInstruction, *transposed: bool) -> list[int]:
+    """The last operands: the signs of floats, then whether each operand that may be MN-major is."""
+    signs = [1, 1] if "float" in row.d.dtype else []
+    return signs + [int(flag) for x, flag in zip((row.a, row.b), transposed, strict=True) if x.transposable]

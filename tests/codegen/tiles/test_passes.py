@@ -9,7 +9,7 @@ from tvm import tirx
 from tests.support.tile_cases import BLOCKS, FAST, HOPPER, ROWS, scheduled, spec
 from tvm_fp8.codegen import tile_passes
 from tvm_fp8.codegen.tiles import budget, marks, ops
-from tvm_fp8.codegen.tiles.kernel import Kernel, calls, role_of
+from tvm_fp8.codegen.tiles.kernel import Kernel, role_of
 from tvm_fp8.ir import Call, find, op_name
 from tvm_fp8.schedule import TileConfig
 
@@ -80,14 +80,14 @@ def test_a_tile_stages_only_its_own_clusters_scales():
 
 
 def test_only_the_operand_that_a_cluster_shares_is_multicast():
-    loads = calls(after("LowerCopies", "fast").body, ops.LOAD_TILE)
-    assert {ops.target_of(x.args[1]).source.name: int(x.args[4]) for x in loads} == {"a": 1, "b": 2}
+    loads = ops.LoadTile.within(after("LowerCopies", "fast").body)
+    assert {x.source.source.name: x.blocks for x in loads} == {"a": 1, "b": 2}
 
 
 @pytest.mark.parametrize("name", ["blocks", "contiguous"])
 def test_the_copy_engine_fetches_the_scales_of_each_k_tile(name):
-    loads = calls(after("LowerCopies", name).body, ops.LOAD_TILE)
-    assert {ops.target_of(x.args[1]).source.name for x in loads} == {"a", "b", "scale_a"}
+    loads = ops.LoadTile.within(after("LowerCopies", name).body)
+    assert {x.source.source.name for x in loads} == {"a", "b", "scale_a"}
 
 
 def test_each_fragment_becomes_one_threads_registers():
@@ -100,8 +100,8 @@ def test_split_k_sends_each_slice_before_it_waits():
 
 
 def test_zeroing_is_folded_into_the_first_mma():
-    mmas = calls(after("OrderMmas", "m_repeats").body, ops.MMA)
-    assert [bool(call.args[4].value) for call in mmas] == [False, True, True, True] * 2
+    mmas = ops.Mma.within(after("PlaceWaits", "m_repeats").body)
+    assert [bool(mma.accumulate.value) for mma in mmas] == [False, True, True, True] * 2
 
 
 @pytest.mark.parametrize(("name", "runs"), [("fast", 1), ("blocks", 1), ("m_repeats", 2)])
@@ -114,9 +114,9 @@ def test_a_stage_is_released_only_when_its_last_mma_has_ended(name, runs):
 def test_panels_with_no_slot_leave_during_the_next_k_loop():
     kernel = after("OverlapEpilogue", "fast")
     (staging,) = [x for x in kernel.buffers if x.name == "panels"]
-    assert len(calls(k_loop(role(kernel, "compute")), ops.STORE_PANEL)) == 4 - int(staging.shape[0]) > 0
+    assert len(ops.StorePanel.within(k_loop(role(kernel, "compute")))) == 4 - int(staging.shape[0]) > 0
     crowded = role(after("OverlapEpilogue", "m_repeats"), "compute")
-    assert not calls(k_loop(crowded), ops.STORE_PANEL)  # no spare registers
+    assert not ops.StorePanel.within(k_loop(crowded))  # no spare registers
 
 
 def test_each_role_keeps_only_its_own_steps():
@@ -152,13 +152,10 @@ def test_only_prefetches_precede_the_wait_for_the_previous_kernel():
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_arena_is_aligned_and_nothing_in_it_overlaps(name):
     kernel = after("PlanArena", name)
-    views = [x.buffer for x in find(kernel.body, tirx.DeclBuffer)]
-    spans = sorted(
-        (int(x.elem_offset) * tvm.DataType(str(x.dtype)).bits // 8, budget.size(x), x.name) for x in views
-    )
+    spans = sorted((x.offset, budget.size(buffer), buffer.name) for buffer, x in kernel.storage.items())
     ends = [start + size for start, size, _ in spans]
     assert all(end <= start for end, (start, _, _) in zip(ends, spans[1:], strict=False))
-    assert ends[-1] <= int(kernel.buffers[0].shape[0]) <= 232448
+    assert ends[-1] <= budget.layout(kernel)[1] <= 232448
     assert all(start % 1024 == 0 for start, _, name in spans if name[:2] in ("a_", "b_", "pa"))
 
 

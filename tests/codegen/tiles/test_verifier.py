@@ -5,7 +5,9 @@ import tvm
 from tvm import s_tir, te, tirx
 
 import tvm_fp8
-from tests.support.tile_cases import FAST, HOPPER, ROWS, scheduled, spec
+from tests.support.gemm_oracle import assert_equal, integers, product
+from tests.support.tile_cases import FAST, HOPPER, ROWS, run, scheduled, spec
+from tvm_fp8.hardware.targets import Feature
 from tvm_fp8.ir import find, rewrite, seq, substitute
 from tvm_fp8.kernels.gemm import gemm_func
 from tvm_fp8.schedule import TileConfig, schedule_matmul, stages
@@ -62,8 +64,17 @@ def by_hand(fault="", stages=2, warpgroups=2, k_steps=4):
     return sch.mod
 
 
-def test_the_schedule_without_a_fault_builds():
-    assert "wgmma.mma_async" in tvm_fp8.assembly(by_hand(), HOPPER)
+@pytest.mark.parametrize("k_steps", [1, 2, 4, 8])
+def test_a_k_tile_of_any_width_builds(k_steps):
+    assert tvm_fp8.assembly(by_hand(k_steps=k_steps), HOPPER).count("wgmma.mma_async") == k_steps
+
+
+@pytest.mark.gpu.with_args(Feature.WGMMA)
+@pytest.mark.parametrize("k_steps", [1, 2, 4, 8])
+def test_each_swizzle_and_several_slabs_are_exact(k_steps):
+    a, b = (integers((256, 512), E4M3, seed) for seed in (0, 1))
+    got = run(tvm_fp8.compile(by_hand(k_steps=k_steps)), [a, b], (256, 256), "float32", tvm.cuda())
+    assert_equal(got, product(a, b) + 1)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +92,6 @@ def test_the_schedule_without_a_fault_builds():
         ({"stages": 1}, "loop k_0.*at least 2 stages"),
         ({"stages": 8}, "loop k_0: 8 stages need \\d+ bytes of shared memory.*fewer stages"),
         ({"warpgroups": 4}, "1 to 3 iterations"),
-        ({"k_steps": 2}, "loop ax0.*128 bytes of K wide"),
     ],
     ids=str,
 )

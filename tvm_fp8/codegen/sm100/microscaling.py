@@ -4,7 +4,7 @@ A schedule says `sums += partial * scale_a[i] * scale_b[j]` after each MMA, as i
 These passes fold the three steps into one instruction, and bring its scales to tensor memory.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm_ffi
@@ -30,17 +30,15 @@ from ...ir import (
     zero_filled,
 )
 from ...tensor_intrin import tcgen05
-from ...tensor_intrin.ops import MMA_ASYNC
 from ...tensor_intrin.table import INSTRUCTIONS
+from ..layouts.shared import LINE
 from ..tiles import marks, ops
 from ..tiles.kernel import (
     FETCH,
-    SWIZZLE_BYTES,
     WARP,
     Kernel,
     Nest,
     analyzer_for,
-    calls,
     in_role,
     redirect,
     rewrite_loops,
@@ -50,8 +48,9 @@ from ..tiles.kernel import (
     with_body,
 )
 from ..tiles.verify import refuse
+from .ops import CopyScales
 
-BLOCKS_A_WORD = SWIZZLE_BYTES // tcgen05.K  # so a row's scales for one K tile are one word
+BLOCKS_A_WORD = LINE // tcgen05.K  # so a row's scales for one K tile are one word
 _COLUMNS = tcgen05.M // WARP  # the word of row 32c + l goes to lane l and column c of tensor memory
 
 
@@ -60,19 +59,21 @@ def scale_bytes(rows: int) -> int:
     return int(ceil_div(rows, tcgen05.M) * tcgen05.M * BLOCKS_A_WORD)
 
 
-@tirx.transform.prim_func_pass(opt_level=0, name="fp8.JoinBlocks")
-def join_blocks(func: Any, _mod: Any, _context: Any) -> Any:
-    """An operand's tile is [block, row, k] in the schedule, and [row, k] to the hardware."""
+def join_blocks(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """An operand's tile is [block, row, k] in the schedule, and [row, k] to the hardware.
+
+    a: [4, 128, 32]   ->   a: [128, 128]
+    """
     return func.with_body(rewrite_loops(func.body, marks.TILE, _join))
 
 
 def _join(tiles: Stmt) -> Stmt:
     mmas = [
-        x for x in calls(tiles, MMA_ASYNC) if INSTRUCTIONS[x.args[0].value].modifier == tcgen05.MICROSCALED
+        x for x in ops.AsyncMma.within(tiles) if INSTRUCTIONS[x.instruction].modifier == tcgen05.MICROSCALED
     ]
     joined = {
-        x: shared(x.name, [*x.shape[:-3], x.shape[-2], SWIZZLE_BYTES], x.dtype)
-        for x in (ops.target_of(operand).source for call in mmas for operand in call.args[2:4])
+        x: shared(x.name, [*x.shape[:-3], x.shape[-2], LINE], x.dtype)
+        for x in (operand.source for mma in mmas for operand in mma.operands)
         if [static(extent) for extent in list(x.shape)[-3::2]] == [BLOCKS_A_WORD, tcgen05.K]
     }
     if not joined:
@@ -93,7 +94,7 @@ def _join(tiles: Stmt) -> Stmt:
         column = tirx.Var("column", dtype_of(k.loop_var))
         store = when(all_of(nest.guards), tirx.BufferStore(nest.buffer, nest.value, list(nest.indices)))
         body = substitute(store, {block.loop_var: column // tcgen05.K, k.loop_var: column % tcgen05.K})
-        body = serial(column, SWIZZLE_BYTES, body, dict(k.annotations))
+        body = serial(column, LINE, body, dict(k.annotations))
         for around in (rows, *reversed(outer)):
             body = with_body(around, body)
         return body
@@ -103,6 +104,12 @@ def _join(tiles: Stmt) -> Stmt:
 
 
 def fold_scales(kernel: Kernel) -> Kernel:
+    """A spare warp fetches the scales, and the issuing thread copies them to tensor memory.
+
+    partial = 0                                    fetch:; copy_word(scale_words, scale_a)
+    mma_async(partial, a, b)                  ->   copy_scales(scale_words)
+    sum = f(sum, partial, scale_a, scale_b)        mma_async(sum, a, b)
+    """
     return _Folder(kernel).run() if kernel.instruction.modifier == tcgen05.MICROSCALED else kernel
 
 
@@ -118,13 +125,13 @@ class _Words:
 class _Folder:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.analyzer = kernel, kernel.analyzer()
-        (self.loop,) = kernel.loops(marks.STAGES)
+        self.loop = kernel.k_loop
         self.row = tirx.Var("row", "int32")
         self.words: list[_Words] = []
 
     def run(self) -> Kernel:
         steps, mmas = statements(self.loop.body), []
-        while (at := next((at for at, x in enumerate(steps) if MMA_ASYNC.matches(x)), None)) is not None:
+        while (at := next((at for at, x in enumerate(steps) if ops.AsyncMma.matches(x)), None)) is not None:
             self.require(0 < at < len(steps) - 1)
             mmas.append(self.fold(*steps[at - 1 : at + 2]))
             del steps[at - 1 : at + 2]
@@ -132,10 +139,10 @@ class _Folder:
         buffers = [shared("scale_words", [scale_bytes(x.rows) // 4], "uint32") for x in self.words]
         fetches = [self.fetch(words, buffer) for words, buffer in zip(self.words, buffers, strict=True)]
         copies = [
-            ops.COPY_SCALES(ops.address(buffer, 0), self.column(at), int(buffer.shape[0]) // WARP)
+            CopyScales(buffer[0], self.column(at), int(buffer.shape[0]) // WARP)
             for at, buffer in enumerate(buffers)
         ]
-        fence = ops.FENCE_PROXY()  # threads write the words, and the tensor cores read them
+        fence = ops.FenceProxy()  # threads write the words, and the tensor cores read them
         loop = with_body(self.loop, seq(*steps, in_role(FETCH, fence, *fetches), fence, *copies, *mmas))
         return self.kernel.changed(rewrite_loops(self.kernel.body, marks.STAGES, lambda _: loop), buffers)
 
@@ -150,8 +157,8 @@ class _Folder:
             )
 
     def fold(self, before: Stmt, mma: Any, after: Stmt) -> Expr:
-        name, d, a, b, swapped = mma.value.args
-        partial = ops.target_of(d).source
+        step = ops.AsyncMma.of(mma)
+        partial = step.d.source
         zero, update = (Nest.parse(step, marks.FRAGMENT) for step in (before, after))
         self.require(zero and zero.buffer.same_as(partial) and is_zero(zero.value))
         self.require(update and len(update.loops) == 2 and isinstance(update.value, tirx.Add))
@@ -165,8 +172,8 @@ class _Folder:
         found = [self.locate(scale, update, side) for side, scale in enumerate(scales)]
         (of_rows, byte), (of_columns, other_byte) = found
         self.require(byte == other_byte)
-        corner = substitute(ops.address(update.buffer, *update.indices), dict.fromkeys(update.variables, 0))
-        return MMA_ASYNC(name, corner, a, b, swapped, of_rows, of_columns, byte)
+        corner = substitute(own, dict.fromkeys(update.variables, 0))
+        return replace(step, d=corner, row_scales=of_rows, column_scales=of_columns, scale_byte=byte)
 
     def locate(self, scale: Expr, update: Nest, side: int) -> tuple[int, int]:
         """The scale's first column of tensor memory, and its byte there."""
@@ -195,10 +202,9 @@ class _Folder:
         lane = self.kernel.thread % WARP
 
         def one(turn: Expr) -> Expr:
-            to = ops.address(buffer, turn // _COLUMNS * tcgen05.M + lane * _COLUMNS + turn % _COLUMNS)
-            source = ops.address(words.first.source, *words.first.indices)
-            copy = ops.COPY_WORD(to, source, tirx.all(self.row < words.rows, words.valid))
-            return substitute(copy, {self.row: turn * WARP + lane})
+            to = buffer[turn // _COLUMNS * tcgen05.M + lane * _COLUMNS + turn % _COLUMNS]
+            copy = ops.CopyWord(to, words.first, tirx.all(self.row < words.rows, words.valid))
+            return substitute(copy.stmt(), {self.row: turn * WARP + lane})
 
         return unrolled("turn", int(buffer.shape[0]) // WARP, one)
 

@@ -14,23 +14,27 @@ from tvm import tirx
 
 from ...hardware.formats import E2M1
 from ...ir import Buffer, Expr, Stmt, bits, cast, ceil_div, find, seq, static, when, zero_filled
-from ...tensor_intrin.ops import MMA_ASYNC
 from ..tiles import marks
-from ..tiles.kernel import calls, redirect, rewrite_loops
-from ..tiles.ops import target_of
+from ..tiles.kernel import redirect, rewrite_loops
+from ..tiles.ops import AsyncMma
 
 _THREADS = 256
 _WORD = 32
 _EVEN_VALUES = {4: 0x0F0F0F0F, 8: 0x00FF00FF}  # by the bits of a value
 
 
-@tirx.transform.prim_func_pass(opt_level=0, name="fp8.OrderNibbles")
-def order_nibbles(func: Any, _mod: Any, _context: Any) -> Any:
+def order_nibbles(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """The small kernel comes first, and the copy reads its result.
+
+    for tile:         a_exchanged_words = f(a_words)
+      a = f(a)   ->   for tile:
+                        a = f(a_exchanged)
+    """
     return func.with_body(seq(rewrite_loops(func.body, marks.TILE, _order)))
 
 
 def _order(tiles: Stmt) -> Stmt:
-    pairs = [[target_of(x).source for x in call.args[2:4]] for call in calls(tiles, MMA_ASYNC)]
+    pairs = [[mma.a.source, mma.b.source] for mma in AsyncMma.within(tiles)]
     mixed = [pair for pair in pairs if sum(str(x.dtype) == E2M1.dtype for x in pair) == 1]
     chosen = {next(x for x in pair if bits(x.dtype) in _EVEN_VALUES) for pair in mixed}
     copies = find(tiles, tirx.BufferStore, lambda store: store.buffer in chosen)

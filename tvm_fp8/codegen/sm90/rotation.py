@@ -11,10 +11,18 @@ from tvm import tirx
 from ...ir import Load, Stmt, find, like, rewrite, seq, statements, static, substitute, uses
 from ..tiles import marks, ops
 from ..tiles.kernel import Kernel, rewrite_loops, with_body
-from ..tiles.stages import PREVIOUS, STAGE
+from ..tiles.ring import PREVIOUS, STAGE
 
 
 def rotate_k_loop(kernel: Kernel) -> Kernel:
+    """The loop now turns round between the start of the MMAs and the wait for them.
+
+    for k:                                 wait(k_full); mma_commit()
+      wait(k_full); mma_commit()      ->   for k:
+      mma_wait(0); release(k_empty)          wait(k_full); mma_wait(0); sum = f(sum, partial)
+      sum = f(sum, partial)                  mma_commit(); release(k_empty)
+    """
+
     def on_loop(loop: Any) -> Stmt:
         return _rotated(loop) if _gains(kernel, loop) else loop
 
@@ -26,7 +34,8 @@ def _gains(kernel: Kernel, loop: Any) -> bool:
 
     So does a loop whose scales depend on the block's rank, which ptxas would read again between the MMAs.
     """
-    drains = sum(ops.MMA_WAIT.matches(x) and not int(x.value.args[0]) for x in statements(loop.body))
+    waits = [wait.in_flight for wait in ops.MmaWait.within(loop)]
+    drains = 0 if any(waits) or len(ops.Wait.within(loop)) > 1 else len(waits)
     # Where unrolling leaves no loop, ptxas may serialise the rotated MMAs.
     if not drains or (static(loop.extent) or 0) <= 2 * marks.value(loop, marks.UNROLL):
         return False
@@ -36,18 +45,18 @@ def _gains(kernel: Kernel, loop: Any) -> bool:
 def _rotated(loop: Any) -> Stmt:
     """`for k: start(k); finish(k)` becomes `start(0); for k: (finish(k); start(k + 1)); finish(last)`."""
     steps, k, last = statements(loop.body), loop.loop_var, int(loop.extent) - 1
-    (wait,) = filter(ops.WAIT.matches, steps)
-    (cursor,) = {load.source for load in find(wait.value.args[1], Load)}
+    (wait,) = filter(ops.Wait.matches, steps)
+    (cursor,) = {load.source for load in find(ops.Wait.of(wait).parity, Load)}
     advance = [x for x in steps if isinstance(x, tirx.BufferStore) and x.buffer.same_as(cursor)]
     steps = [x for x in steps if x not in (wait, *advance)]
-    drain = max(at for at, step in enumerate(steps) if ops.MMA_WAIT.matches(step))
-    commit = next(at for at, step in enumerate(steps) if ops.MMA_COMMIT.matches(step))
+    drain = max(at for at, step in enumerate(steps) if ops.MmaWait.matches(step))
+    commit = next(at for at, step in enumerate(steps) if ops.MmaCommit.matches(step))
 
     def one_back(load: Any) -> Any:
         return cursor[PREVIOUS] if load.source.same_as(cursor) and int(load.indices[0]) == STAGE else load
 
     start, finish = steps[:drain], [rewrite(x, Load, one_back) for x in steps[drain:]]
-    releases = [*filter(ops.RELEASE.matches, finish)]
+    releases = [*filter(ops.Release.matches, finish)]
     restart = substitute(seq(*start[: commit + 1], *releases, *start[commit + 1 :]), {k: k + 1})
     return seq(
         wait,

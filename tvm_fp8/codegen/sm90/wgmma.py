@@ -1,29 +1,27 @@
 """The PTX of Hopper's tensor-core steps."""
 
-from collections.abc import Callable
-from typing import Any
-
 from ...ir import Expr
-from ...tensor_intrin.table import INSTRUCTIONS
+from ...tensor_intrin import wgmma
 from ..tiles import ops
-from ..tiles.kernel import SWIZZLE_BYTES, SWIZZLE_ROWS
-from ..tiles.ptx import DESCRIPTOR_UNIT, Emitter, ptx
-
-_SWIZZLE_128 = 1 << 62
-_HIGH_WORD = _SWIZZLE_128 | (SWIZZLE_ROWS * SWIZZLE_BYTES // DESCRIPTOR_UNIT) << 32
+from ..tiles.ptx import Rules, TensorCores, ptx
 
 
-def rules(emitter: Emitter) -> dict[Any, Callable[..., Any]]:
-    def mma(name: Any, d: Any, a: Any, b: Any, accumulate: Expr) -> Expr:
-        row, piece = INSTRUCTIONS[name.value], ops.target_of(d).source
-        text = "wgmma.mma_async.sync.aligned.m{}n{}k{}".format(*row.shape)
-        text += f".{row.d.short_name}.{row.a.short_name}.{row.b.short_name}"
+class Wgmma(TensorCores):
+    def rules(self) -> Rules:
+        return {
+            ops.Mma: self.mma,
+            ops.MmaBegin: lambda _: ptx("wgmma.fence.sync.aligned"),
+            ops.MmaCommit: lambda _: ptx("wgmma.commit_group.sync.aligned"),
+            ops.MmaWait: lambda step: ptx("wgmma.wait_group.sync.aligned", step.in_flight),
+        }
+
+    def mma(self, step: ops.Mma) -> Expr:
+        row, piece, tiles = self.kernel.instruction, step.d.source, (step.rows, step.columns)
+        layouts = [self.emitter.layouts[tile.source] for tile in tiles]
+        descriptors = [
+            self.emitter.descriptor(tile, layout.wgmma_descriptor(tile.source.shape))
+            for tile, layout in zip(tiles, layouts, strict=True)
+        ]
         values = [piece[at] for at in range(int(piece.shape[0]))]
-        return ptx(text, *values, *(emitter.descriptor(x, _HIGH_WORD) for x in (a, b)), accumulate, 1, 1)
-
-    return {
-        ops.MMA: mma,
-        ops.MMA_BEGIN: lambda: ptx("wgmma.fence.sync.aligned"),
-        ops.MMA_COMMIT: lambda: ptx("wgmma.commit_group.sync.aligned"),
-        ops.MMA_WAIT: lambda in_flight: ptx("wgmma.wait_group.sync.aligned", int(in_flight)),
-    }
+        flags = wgmma.immediates(row, *(layout.transposed for layout in layouts))
+        return ptx(wgmma.mnemonic(row), *values, *descriptors, step.accumulate, *flags)

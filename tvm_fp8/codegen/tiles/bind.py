@@ -25,14 +25,19 @@ from ...ir import (
     when,
 )
 from ...tensor_intrin.asynchronous import SHARED
-from ...tensor_intrin.ops import MMA_ASYNC
 from ...tensor_intrin.table import INSTRUCTIONS
 from . import marks
-from .kernel import Kernel, Nest, accesses, analyzer_for, calls, redirect, rewrite_loops, shared, with_body
+from .kernel import Kernel, Nest, accesses, analyzer_for, redirect, rewrite_loops, shared, with_body
+from .ops import AsyncMma
 
 
-@tirx.transform.prim_func_pass(opt_level=0, name="fp8.BindThreads")
-def bind_threads(func: Any, _mod: Any, _context: Any) -> Any:
+def bind_threads(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """The loops over blocks and warpgroups go outside, and stand for the launch.
+
+    for tile:; for rank:            for rank:; for warpgroup:; for thread:
+      for k:; for warpgroup:   ->     for tile:; for k:
+        mma_async(sum, a, b)            mma_async(sum, a, b)
+    """
     return func.with_body(
         rewrite_loops(func.body, marks.TILE, lambda x: _bind(x, func.attrs["target"]).stmt())
     )
@@ -63,8 +68,10 @@ def _bind(nest: Stmt, target: Any) -> Kernel:
 
     buffers = tuple(s.buffer for s in find(nest, tirx.AllocBuffer))
     body = rewrite(rewrite(nest, tirx.AllocBuffer, lambda _: seq()), tirx.For, on_loop)
-    row = INSTRUCTIONS[calls(nest, MMA_ASYNC)[0].args[0].value]
-    return Kernel(rank, warpgroup, thread, cluster, warpgroups + ping_pong, buffers, body, target, row)
+    row = INSTRUCTIONS[AsyncMma.within(nest)[0].instruction]
+    return Kernel(
+        rank, warpgroup, thread, cluster, warpgroups + ping_pong, buffers, body, target, row, ping_pong
+    )
 
 
 def _unguard_registers(loop: Any) -> Stmt:

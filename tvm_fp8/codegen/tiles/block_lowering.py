@@ -9,7 +9,12 @@ from ..guards import compact_buffers
 
 
 def lower_blocks() -> Any:
-    """Leaves loops, stores and tile-sized buffers. TVM's later memory and sync passes are unsafe here."""
+    """Leaves loops, stores and tile-sized buffers. TVM's later memory and sync passes are unsafe here.
+
+    for tile:                for tile:
+      block sum_init:   ->     sum: [128, 128]
+        sum = 0                sum = 0
+    """
     t = s_tir.transform
     passes = [
         t.CanonicalizeLoop(),

@@ -5,15 +5,15 @@ from math import prod
 
 from ...ir import Buffer, ceil_div, itemsize
 from ...tensor_intrin.asynchronous import SHARED
+from ..layouts import shared as swizzle
 from . import marks
-from .kernel import SWIZZLE_BYTES, SWIZZLE_ROWS, WARP, WARPGROUP_THREADS, Kernel, accesses
+from .kernel import WARP, WARPGROUP_THREADS, Kernel, accesses
 
 REGISTER_FILE = 65536
 MOST_REGISTERS = 255
 RESERVED_SHARED_MEMORY = 1024  # the system takes this for each resident block
 OVERHEAD_REGISTERS = 32  # addresses, cursors and temporaries
 PRODUCER_THREADS = 2 * WARP
-SWIZZLE_ALIGNMENT = SWIZZLE_ROWS * SWIZZLE_BYTES
 _ALIGNMENT = 128
 _EPILOGUE_REGISTERS = 16
 
@@ -43,7 +43,7 @@ def thread_registers(warpgroups: int) -> int:
 
 def launch(kernel: Kernel, shared_memory: int) -> Launch:
     """Two blocks on a multiprocessor, where they fit, let the next kernel start while this one ends."""
-    if kernel.has_tensor_memory:  # one block may take all of it
+    if kernel.home.exclusive:
         threads = kernel.warpgroups * kernel.threads
         return Launch(threads + WARPGROUP_THREADS, 1, REBALANCED[threads // WARPGROUP_THREADS])
     threads = kernel.warpgroups * WARPGROUP_THREADS + PRODUCER_THREADS
@@ -69,16 +69,21 @@ def spare_registers(kernel: Kernel) -> int:
 def layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
     """The offset of each shared buffer in one arena, and its size.
 
-    Swizzled tiles come first: their sizes are multiples of the alignment that they need.
+    Swizzled tiles come first: their sizes are mostly multiples of the alignment that they need.
     """
     buffers = sorted(
-        (x for x in kernel.buffers if x.scope() == SHARED), key=lambda x: size(x) % SWIZZLE_ALIGNMENT > 0
+        (x for x in kernel.buffers if x.scope() == SHARED), key=lambda x: size(x) % swizzle.ALIGNMENT > 0
     )
     offsets, top = {}, 0
     for buffer in buffers:
-        offsets[buffer] = top
-        top += ceil_div(size(buffer), _ALIGNMENT) * _ALIGNMENT
+        swizzled = kernel.storage_of(buffer).layout
+        offsets[buffer] = aligned(top, swizzled.period if swizzled else _ALIGNMENT)
+        top = offsets[buffer] + aligned(size(buffer))
     return offsets, top
+
+
+def aligned(size: int, unit: int = _ALIGNMENT) -> int:
+    return int(ceil_div(size, unit) * unit)
 
 
 def spare_shared_memory(kernel: Kernel) -> int:

@@ -19,27 +19,16 @@ from ...ir import (
     like,
     only_clips,
     seq,
+    static,
     substitute,
+    unpacked_size,
     uses,
     when,
     zero_filled,
 )
-from ...tensor_intrin.ops import MMA_ASYNC
+from ..layouts.shared import CORE_ROWS, SharedLayout
 from . import marks, ops
-from .kernel import (
-    FETCH,
-    LOAD,
-    SWIZZLE_ROWS,
-    WARP,
-    Kernel,
-    Nest,
-    calls,
-    in_role,
-    redirect,
-    rewrite_loops,
-    serial,
-    shared,
-)
+from .kernel import FETCH, LOAD, WARP, Kernel, Nest, in_role, rewrite_loops, serial, shared
 
 TMA_ALIGNMENT = 16  # bytes: of a tensor's rows, and of a box's first column
 TMA_DESTINATION_ALIGNMENT = 128
@@ -55,6 +44,7 @@ class Box:
 
     buffer: Buffer
     corner: list[Expr]
+    transposed: bool = False  # the first of its two variables walks the tensor's last axis
 
     def aligned(self, analyzer: Any) -> bool:
         return bool(analyzer.can_prove(self.corner[-1] % row_unit(self.buffer.dtype) == 0))
@@ -65,104 +55,125 @@ def row_unit(dtype: Any) -> int:
     return TMA_ALIGNMENT * 8 // bits(dtype) if itemsize(dtype) else TMA_SUB_BYTE_ROW
 
 
+def is_addressable(buffer: Buffer, analyzer: Any) -> bool:
+    """Whether a tensor map can describe it: its last axis is contiguous, and the others step by 16 bytes."""
+    *steps, last = buffer.strides or (buffer.shape[-1], 1)
+    whole = all(analyzer.can_prove(step % row_unit(buffer.dtype) == 0) for step in steps)
+    padded = itemsize(buffer.dtype) or not buffer.strides  # FP6 and FP4 must also end on a whole unit
+    return bool(whole and padded and static(last) == 1 and len(buffer.shape) <= TMA_MOST_DIMENSIONS)
+
+
 def swept_box(buffer: Buffer, indices: Any, variables: list[Any], analyzer: Any) -> Box | None:
-    """None unless each variable walks one of the last dimensions, and the copy engine can address them."""
+    """None unless the variables walk the last dimensions, in either order, and TMA can address those."""
     outer, inner = list(indices)[: -len(variables)], list(indices)[-len(variables) :]
-    if len(inner) < len(variables) or len(indices) > TMA_MOST_DIMENSIONS or buffer.strides:
+    if len(inner) < len(variables) or buffer.scope() != "global" or not is_addressable(buffer, analyzer):
         return None
-    corner = [analyzer.simplify(x) for x in (*outer, *(x - v for x, v in zip(inner, variables, strict=True)))]
-    pitched = analyzer.can_prove(buffer.shape[-1] % row_unit(buffer.dtype) == 0)
-    return (
-        Box(buffer, corner)
-        if pitched and buffer.scope() == "global" and not uses(corner, *variables)
-        else None
-    )
+    for transposed, order in ((False, variables), (True, variables[::-1])):
+        corner = [analyzer.simplify(x) for x in (*outer, *(x - v for x, v in zip(inner, order, strict=True)))]
+        if not uses(corner, *variables):
+            return Box(buffer, corner, transposed)
+    return None
 
 
 def source_box(nest: Nest, dimensions: int, analyzer: Any) -> Box | None:
     """The box that a copy reads, if its guards only do what the copy engine does: fill with zeros."""
     load, guards = zero_filled(nest.value)
-    if not isinstance(load, Load) or len(nest.loops) < dimensions:
+    if not isinstance(load, Load) or min(len(nest.loops), len(nest.indices)) < dimensions:
         return None
     if not all(only_clips(g, load.source, load.indices, analyzer) for g in (*guards, *nest.guards)):
         return None
-    variables = nest.variables[-dimensions:]
-    dense = all(
-        analyzer.can_prove_equal(x, v) for x, v in zip(nest.indices[-dimensions:], variables, strict=True)
-    )
-    return swept_box(load.source, load.indices, variables, analyzer) if dense else None
+    last = nest.variables[-dimensions:]
+    for variables in (last, last[::-1]):
+        if all(map(analyzer.can_prove_equal, nest.indices[-dimensions:], variables)):
+            return swept_box(load.source, load.indices, variables, analyzer)
+    return None
+
+
+def matrix_shape(nest: Nest) -> list[int]:
+    """The rows and columns that a copy with a `source_box` fills."""
+    first, second = nest.extents[-2:]
+    return [first, second] if uses(nest.indices[-2], nest.variables[-2]) else [second, first]
+
+
+def operand_layout(nest: Nest, box: Box, rows: int) -> SharedLayout:
+    """The widest swizzle with which an MMA that reads `rows` of the tile reads whole slabs or within one."""
+    contiguous = rows if box.transposed else matrix_shape(nest)[1]
+    return SharedLayout.widest(contiguous * unpacked_size(nest.buffer.dtype), box.transposed)
 
 
 def lower_copies(kernel: Kernel) -> Kernel:
-    analyzer = kernel.analyzer()
-    operands = {ops.target_of(x).source for call in calls(kernel.body, MMA_ASYNC) for x in call.args[2:4]}
-    each_k_tile = {
-        loop.loop_var for k in kernel.loops(marks.STAGES) for loop in kernel.changed(k).loops(marks.COPY)
-    }
-    shifted: dict[Buffer, tuple[Buffer, Expr]] = {}
-    halved = _halved_operands(kernel)
-    # The copy engine pads each 16 values of FP6 or FP4 to 16 bytes, as the tensor cores want them.
-    resized = {
-        x: shared(x.name, [*x.shape[:-2], x.shape[-2] // (1 + (x in halved)), x.shape[-1]], "uint8")
-        for x in operands
-        if x in halved or not itemsize(x.dtype)
-    }
+    """An operand takes the layout that its source allows and its instruction demands.
+
+    a: [128, 128]           a: [128, 128], swizzle 128
+    for copy in 128:   ->   load:
+      a = f(a)                load_tile(a)
+    """
+    analyzer, row, mmas = kernel.analyzer(), kernel.instruction, ops.AsyncMma.within(kernel.body)
+    # Each block of a pair holds half of the rows of the instruction's second operand.
+    shares = {mma.operands[1].source: row.blocks for mma in mmas}
+    heights = {x.source: n for mma in mmas for x, n in zip(mma.operands, row.shape, strict=False)}
+    each_k_tile = {loop.loop_var for loop in kernel.changed(kernel.k_loop).loops(marks.COPY)}
+    layouts: dict[Buffer, SharedLayout] = {}
+    resized: dict[Buffer, Buffer] = {}
+    skipped: dict[Buffer, Expr] = {}
 
     def on_copy(loop: Any) -> Stmt:
         nest = Nest.parse(loop, marks.COPY)
         assert nest is not None
-        if nest.buffer in operands:
-            return _load_operand(kernel, nest, analyzer, nest.buffer in halved)
+        old = nest.buffer
+        if old in heights:
+            box, share = source_box(nest, 2, analyzer), shares.get(old, 1)
+            assert box is not None
+            layouts[old] = operand_layout(nest, box, heights[old] // share)
+            # The copy engine pads each 16 values of FP6 or FP4 to 16 bytes, as the tensor cores want them.
+            if share > 1 or not itemsize(old.dtype):
+                shape = [*old.shape[:-2], old.shape[-2] // share, old.shape[-1]]
+                resized[old] = shared(old.name, shape, old.dtype if itemsize(old.dtype) else "uint8")
+            return in_role(LOAD, *_load_matrix(kernel, nest, box, layouts[old], share))
         if loop.loop_var not in each_k_tile:
             return _fetch(kernel, nest, asynchronous=False)
         # What a copy's own guards skip is undefined, so the engine may fill that too.
         box = source_box(replace(nest, guards=()), 1, analyzer) if prod(nest.extents[:-1]) == 1 else None
         if box is None:
             return _fetch(kernel, nest, asynchronous=True)
-        buffer, skipped, loads = _load_row(nest, box, analyzer)
-        shifted[nest.buffer] = buffer, skipped
+        resized[old], skipped[old], loads = _load_row(nest, box, analyzer)
         return loads
 
-    def shift(buffer: Buffer, indices: list[Expr]) -> Any:
-        if buffer not in shifted:
-            return (resized[buffer], indices) if buffer in resized else None
-        return shifted[buffer][0], [indices[-1] + like(indices[-1], shifted[buffer][1])]
+    def place(old: Buffer, indices: list[Expr]) -> list[Expr]:
+        return [indices[-1] + like(indices[-1], skipped[old])] if old in skipped else indices
 
-    body = redirect(rewrite_loops(kernel.body, marks.COPY, on_copy), shift)
-    return kernel.changed(
-        body, [*(buffer for buffer, _ in shifted.values()), *sorted(resized.values(), key=lambda x: x.name)]
+    kernel = replace(kernel, body=rewrite_loops(kernel.body, marks.COPY, on_copy))
+    for buffer, layout in layouts.items():
+        kernel = kernel.stored(buffer, layout=layout)
+    return kernel.moved(resized, place)
+
+
+def _load_matrix(kernel: Kernel, nest: Nest, box: Box, layout: SharedLayout, share: int) -> list[Stmt]:
+    """A tensor copy for each slab. What all blocks of the cluster need, each fetches a part of."""
+    rows, columns = matrix_shape(nest)
+    *leading, top, left = box.corner
+    if share > 1:
+        rows //= share
+        first, second = layout.oriented(top, left)
+        top, left = layout.oriented(first + like(first, kernel.rank * rows), second)
+    length, breadth = layout.oriented(rows, columns)
+    same_for_all = not uses(box.corner, kernel.rank) and length % (kernel.cluster * CORE_ROWS) == 0
+    blocks = kernel.cluster if same_for_all and kernel.instruction.blocks == 1 else 1
+    height = next(h for h in range(TMA_MOST_BOX * blocks, 0, -CORE_ROWS * blocks) if length % h == 0)
+    width, depth = (
+        layout.swizzle // unpacked_size(nest.buffer.dtype),
+        marks.value(nest.loops[0], marks.PREFETCH, 0),
     )
-
-
-def _halved_operands(kernel: Kernel) -> set[Buffer]:
-    """Each block of a pair holds half of the rows of the instruction's second operand."""
-    mmas = calls(kernel.body, MMA_ASYNC) if kernel.issued_for > 1 else []
-    return {ops.target_of(call.args[3 - int(call.args[4])]).source for call in mmas}
-
-
-def _load_operand(kernel: Kernel, nest: Nest, analyzer: Any, halved: bool) -> Stmt:
-    box = source_box(nest, 2, analyzer)
-    assert box is not None
-    *outer, rows, columns = nest.extents
-    same_for_all = not uses(box.corner, kernel.rank) and rows % (kernel.cluster * SWIZZLE_ROWS) == 0
-    blocks = kernel.cluster if same_for_all and kernel.issued_for == 1 else 1
-    if halved:
-        rows //= 2
-        box = Box(
-            box.buffer,
-            [*box.corner[:-2], box.corner[-2] + like(box.corner[-2], kernel.rank * rows), box.corner[-1]],
-        )
-    height = next(h for h in range(TMA_MOST_BOX * blocks, 0, -SWIZZLE_ROWS * blocks) if rows % h == 0)
-    loads, depth = [], marks.value(nest.loops[0], marks.PREFETCH, 0)
-    for *at, row in product(*map(range, outer), range(0, rows, height)):
-        *leading, top, left = box.corner
-        source = ops.address(box.buffer, *leading, top + row, left)
-        load = ops.LOAD_TILE(
-            ops.address(nest.buffer, *nest.indices), source, height, columns, blocks, ops.UNSET
-        )
-        steps = [load, *([ops.PREFETCH_TILE(depth, source, height, columns, blocks)] if depth else [])]
-        loads += substitute(steps, dict(zip(nest.variables, (*at, row, 0), strict=True)))
-    return in_role(LOAD, *loads)
+    loads = []
+    for *at, across, down in product(
+        *map(range, nest.extents[:-2]), range(0, breadth, width), range(0, length, height)
+    ):
+        to = nest.buffer[(*nest.indices[:-2], *layout.oriented(down, across))]
+        source = box.buffer[(*leading, top + down, left + across)]
+        prefetch = [ops.PrefetchTile(source, height, width, blocks, depth)] if depth else []
+        steps = seq(ops.LoadTile(to, source, height, width, blocks), *prefetch)
+        loads.append(substitute(steps, dict(zip(nest.variables, at, strict=False))))
+    return loads
 
 
 def _load_row(nest: Nest, box: Box, analyzer: Any) -> tuple[Buffer, Expr, Stmt]:
@@ -174,13 +185,8 @@ def _load_row(nest: Nest, box: Box, analyzer: Any) -> tuple[Buffer, Expr, Stmt]:
     length = ceil_div(nest.extents[-1], unit) * unit + spare
     buffer = shared(nest.buffer.name, [max(length, int(nest.buffer.shape[-1]) + spare)], nest.buffer.dtype)
     loads = [
-        ops.LOAD_TILE(
-            ops.address(buffer, at),
-            ops.address(box.buffer, *leading, first - skipped + at),
-            1,
-            min(TMA_MOST_BOX, length - at),
-            1,
-            ops.UNSET,
+        ops.LoadTile(
+            buffer[at], box.buffer[(*leading, first - skipped + at)], 1, min(TMA_MOST_BOX, length - at)
         )
         for at in range(0, length, TMA_MOST_BOX)
     ]
@@ -197,8 +203,7 @@ def _fetch(kernel: Kernel, nest: Nest, asynchronous: bool) -> Stmt:
     load, guards = zero_filled(nest.value)
     if asynchronous and isinstance(load, Load) and itemsize(load.source.dtype) == 4:
         valid = all_of((*nest.guards, *guards, tirx.const(True, "bool")))
-        source = ops.address(load.source, *load.indices)
-        copy = seq(ops.COPY_WORD(ops.address(nest.buffer, *nest.indices), source, valid))
+        copy = seq(ops.CopyWord(nest.buffer[nest.indices], load, valid))
     else:
         valid = all_of(nest.guards)
         value = nest.value if valid is None else tirx.if_then_else(valid, nest.value, like(nest.value, 0))

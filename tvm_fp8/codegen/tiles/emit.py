@@ -1,5 +1,6 @@
 """The last pass: steps become instructions, roles become branches, and the outer loops become the launch."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import tvm
@@ -13,6 +14,7 @@ from ...ir import (
     Stmt,
     cast,
     dtype_of,
+    itemsize,
     op_name,
     rewrite,
     seq,
@@ -21,24 +23,13 @@ from ...ir import (
     substitute,
     when,
 )
-from ..sm90 import wgmma
-from ..sm100 import tcgen05
+from ...tensor_intrin.asynchronous import SHARED
+from ...tensor_intrin.instruction import Memory
+from ..layouts.shared import ALIGNMENT
 from . import budget, marks, ops
-from .kernel import (
-    ALL_LANES,
-    COMPUTE,
-    FETCH,
-    ISSUE,
-    LOAD,
-    SETUP,
-    WARP,
-    Kernel,
-    calls,
-    redirect,
-    role_of,
-    serial,
-)
-from .ptx import Emitter, elected, ptx, u32
+from .kernel import ALL_LANES, COMPUTE, FETCH, ISSUE, LOAD, SETUP, WARP, Kernel, redirect, role_of, serial
+from .ptx import Emitter, Rules, TensorCores, block_sync, elected, ptx, u32
+from .step import step_of
 
 _SIGMOID = """__device__ __forceinline__ float fp8_sigmoid(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * -1.44269504f));
@@ -48,29 +39,51 @@ _SIGMOID = """__device__ __forceinline__ float fp8_sigmoid(float x) {
 """
 
 
-@tirx.transform.prim_func_pass(opt_level=0, name="fp8.EmitInstructions")
-def emit_instructions(func: Any, _mod: Any, _context: Any) -> Any:
-    def on_loop(loop: Any) -> Stmt:
-        return _emit(Kernel.parse(loop, func.attrs["target"])) if Kernel.matches(loop) else loop
+def emit_instructions(tensor_cores: Mapping[Memory, type[TensorCores]]) -> Any:
+    """`tensor_cores` gives the instructions for each home of the sums.
 
-    return func.with_body(rewrite(func.body, tirx.For, on_loop))
+    load:; load_tile(a, k_full)        tensormap_encode_tiled(); thread_extent:
+    compute:; mma(sum, a, b)      ->   if:; cp_async_bulk_tensor_g2s_cluster()
+                                       else:; wgmma_fp8_ss(sum)
+    """
+
+    def run(func: Any, _mod: Any, _context: Any) -> Any:
+        def on_loop(loop: Any) -> Stmt:
+            if not Kernel.matches(loop):
+                return loop
+            kernel = Kernel.parse(loop, func.attrs["target"])
+            return _emit(kernel, tensor_cores[kernel.instruction.d.memory])
+
+        return func.with_body(rewrite(func.body, tirx.For, on_loop))
+
+    return tirx.transform.prim_func_pass(run, 0, "fp8.EmitInstructions")
 
 
-def _emit(kernel: Kernel) -> Stmt:
-    *views, grid = statements(kernel.body)
-    arena = kernel.buffers[0]
-    launch = budget.launch(kernel, int(arena.shape[0]))
+def _in_arena(kernel: Kernel) -> tuple[Kernel, Buffer, list[Stmt]]:
+    """The kernel on views of one arena, the arena, and the declarations of the views."""
+    shape = (budget.layout(kernel)[1],)
+    arena = tirx.decl_buffer(shape, "uint8", "arena", scope=SHARED, data_alignment=ALIGNMENT, layout=None)
+    offsets = {
+        x: (kernel.storage[x].offset or 0) // itemsize(x.dtype) for x in kernel.buffers if x.scope() == SHARED
+    }
+    views = {
+        x: tirx.decl_buffer(x.shape, x.dtype, x.name, elem_offset=at, scope=SHARED, layout=None)
+        for x, at in offsets.items()
+    }
+    declarations = [tirx.DeclBuffer(view, data=arena.data) for view in views.values()]
+    return kernel.moved(views, lambda _, indices: indices), arena, declarations
+
+
+def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
+    kernel, arena, views = _in_arena(kernel)
+    grid, launch = kernel.body, budget.launch(kernel, int(arena.shape[0]))
     block, thread, warp = (tirx.Var(name, "int32") for name in ("block", "thread_in_block", "warp"))
     emitter = Emitter(kernel, warp % kernel.warps)
-    cores = tcgen05.TensorCores(kernel, emitter) if kernel.has_tensor_memory else None
-    rules = emitter.rules() | (cores.rules() if cores else wgmma.rules(emitter))
+    cores = family(kernel, emitter)
+    rules = emitter.rules() | cores.rules()
     roles = {role_of(stmt): _instructions(stmt.body, rules) for stmt in statements(grid.body)}
 
-    # The producers' warps follow those that compute.
-    loader, sync = (
-        kernel.warpgroups * kernel.warps,
-        _cluster_sync(publishes=bool(cores)) if kernel.cluster > 1 else [T.cuda.cta_sync()],
-    )
+    loader = kernel.warpgroups * kernel.warps  # the producers' warps follow those that compute
     setup = [
         *(ptx("prefetch.tensormap", address) for address in emitter.maps.addresses()),
         roles[SETUP],
@@ -79,24 +92,27 @@ def _emit(kernel: Kernel) -> Stmt:
     ]
     fetch = when(warp == loader + 1, roles[FETCH], ptx("cp.async.wait_all")) if FETCH in roles else None
     producers = tirx.IfThenElse(warp == loader, when(elected(), roles[LOAD]), fetch)
-    multicast = any(int(call.args[1]) > 1 for call in calls(grid, ops.RELEASE))
-    start, end = sync, sync if multicast else []  # no block may end while others arrive at its barriers
-    if cores:
-        issues = when(kernel.rank == 0 if kernel.issued_for > 1 else None, when(elected(), roles[ISSUE]))
+    if ISSUE in roles:
+        issues = when(
+            kernel.rank == 0 if kernel.instruction.blocks > 1 else None, when(elected(), roles[ISSUE])
+        )
         producers = tirx.IfThenElse(warp == loader + 2, issues, producers)
-        start, end = cores.around(warp == loader + 2, sync)
+    sync = block_sync(kernel, publishes=False)
+    multicast = any(step.blocks > 1 for step in ops.Release.within(grid))
+    # No block may end while others arrive at its barriers.
+    start, end = cores.around(warp == loader + 2, sync, sync if multicast else [])
     consumers = roles[COMPUTE]
     if launch.rebalanced:
         consumers = seq(ptx("setmaxnreg.inc.sync.aligned.u32", launch.rebalanced[0]), consumers)
         producers = seq(ptx("setmaxnreg.dec.sync.aligned.u32", launch.rebalanced[1]), producers)
     body = seq(
-        *map(tirx.AllocBuffer, (*kernel.buffers, emitter.remote)),
+        *map(tirx.AllocBuffer, (arena, *(x for x in kernel.buffers if x.scope() != SHARED), emitter.remote)),
         *views,
-        tirx.Bind(emitter.base, T.cuda.cvta_generic_to_shared(ops.address(arena, 0))),
+        tirx.Bind(emitter.base, T.cuda.cvta_generic_to_shared(T.address_of(arena[0]))),
         # Through a shuffle, ptxas knows that it is uniform, and keeps descriptors in uniform registers.
         tirx.Bind(warp, getattr(T.cuda, "__shfl_sync")(u32(ALL_LANES), thread // WARP, 0, WARP)),
-        # With tensor memory there is one, and the warps that issue and fetch work on its behalf.
-        tirx.Bind(kernel.warpgroup, cast("int32", 0) if cores else warp >> 2),
+        # Where a thread issues for the one warpgroup, it works on that one's behalf.
+        tirx.Bind(kernel.warpgroup, cast("int32", 0) if ISSUE in roles else warp >> 2),
         tirx.Bind(kernel.thread, thread % kernel.threads),
         tirx.Bind(grid.loop_var, block // kernel.cluster),
         when(warp == loader, when(elected(), *setup)),
@@ -115,12 +131,10 @@ def _emit(kernel: Kernel) -> Stmt:
     return when(None if static(grid.extent) else grid.extent > 0, emitter.maps.encode(), body)
 
 
-def _instructions(body: Stmt, by_op: dict[Any, Any]) -> Stmt:
-    rules = {op.full_name: rule for op, rule in by_op.items()}
-
-    def on_step(step: Any) -> Stmt:
-        rule = rules.get(op_name(step))
-        return seq(rule(*step.value.args)) if rule else step
+def _instructions(body: Stmt, rules: Rules) -> Stmt:
+    def on_step(stmt: Any) -> Stmt:
+        step = step_of(stmt)
+        return seq(rules[type(step)](step)) if step else stmt
 
     def on_loop(loop: Any) -> Stmt:
         if not marks.has(loop, marks.STAGES):
@@ -142,11 +156,3 @@ def _branch_free_sigmoid(call: Any) -> Expr:
     if not op_name(call).endswith(".sigmoid") or dtype_of(call) != "float32":
         return call
     return T.cuda.func_call("fp8_sigmoid", call.args[0], source_code=_SIGMOID, return_type="float32")
-
-
-def _cluster_sync(publishes: bool) -> list[Expr]:
-    """Barriers have a fence of their own. Anything else that threads stored needs a release."""
-    return [
-        ptx("barrier.cluster.arrive" + (".relaxed" if not publishes else "")),
-        ptx("barrier.cluster.wait"),
-    ]

@@ -55,7 +55,7 @@ class Exchange:
             at for at, s in enumerate(steps) if find(s, Load, lambda x: x.source in self.inboxes.values())
         )
         steps.insert(first, self._send_and_wait())
-        init = in_role(SETUP, ops.BARRIER_INIT(ops.address(self.barrier, 0), 1))
+        init = in_role(SETUP, ops.BarrierInit(self.barrier[0], 1))
         inner = tile.loop_var
         return seq(
             init,
@@ -63,7 +63,7 @@ class Exchange:
         )
 
     def _send_and_wait(self) -> Stmt:
-        k, barrier = self.kernel, ops.address(self.barrier, 0)
+        k, barrier = self.kernel, self.barrier[0]
         sends, expected, owners = [], 0, 0
         for own, inbox in self.inboxes.items():
             groups = int(inbox.shape[2])
@@ -71,12 +71,12 @@ class Exchange:
             expected += prod(map(int, inbox.shape)) * itemsize(inbox.dtype)
 
             def send(at: Expr, own: Buffer = own, inbox: Buffer = inbox, groups: int = groups) -> Expr:
-                slot = ops.address(inbox, k.rank, k.warpgroup, at % groups, k.thread, 0)
-                return ops.SEND(slot, at // groups, barrier, ops.address(own, at * GROUP_VALUES))
+                slot = inbox[k.rank, k.warpgroup, at % groups, k.thread, 0]
+                return ops.Send(slot, at // groups, barrier, own[at * GROUP_VALUES])
 
             sends.append(unrolled("group", owners * groups, send))
-        announce = when(tirx.all(k.warpgroup == 0, k.thread == 0), ops.EXPECT(barrier, expected))
-        return seq(*sends, when(k.rank < owners, announce, ops.WAIT(barrier, 0)))
+        announce = when(tirx.all(k.warpgroup == 0, k.thread == 0), ops.Expect(barrier, expected))
+        return seq(*sends, when(k.rank < owners, announce, ops.Wait(barrier, 0)))
 
 
 def _is(index: Expr, var: Any) -> bool:

@@ -1,6 +1,6 @@
 """Distributes fragments: each local buffer becomes registers, and each fragment nest a loop over them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any
 
@@ -25,7 +25,6 @@ from ...ir import (
 )
 from ...tensor_intrin.asynchronous import SHARED
 from ...tensor_intrin.layout import FragmentLayout
-from ...tensor_intrin.ops import MMA_ASYNC
 from . import marks, ops, panels
 from .exchange import Exchange
 from .kernel import (
@@ -36,7 +35,6 @@ from .kernel import (
     Kernel,
     Nest,
     registers,
-    rewrite_calls,
     rewrite_loops,
     unrolled,
     with_body,
@@ -48,6 +46,12 @@ _MOST_EARLY_LOADS = 16
 
 
 def distribute_fragments(kernel: Kernel) -> Kernel:
+    """A thread keeps its own values of each fragment. Stores become panels where TMA can take them.
+
+    sum: [128, 128]                           sum: [64]
+    mma_async(sum, a, b)                 ->   mma(sum, a, b)
+    for fragment in 128:; out = f(sum)        store_panel(words, out)
+    """
     return _Distributor(kernel).run()
 
 
@@ -98,11 +102,12 @@ class _Distributor:
         )
 
     def run(self) -> Kernel:
-        body = rewrite_calls(self.kernel.body, MMA_ASYNC, self.mma)
+        body = ops.AsyncMma.rewrite(self.kernel.body, self.mma)
         body = rewrite_loops(body, marks.STAGES, self.k_loop)
         body = rewrite_loops(body, marks.FRAGMENT, self.nest)
         body = self.exchange.connect(body)
-        return self.kernel.changed(body, [*self.added, *self.exchange.buffers])
+        kernel = replace(self.kernel, split_k=bool(self.exchange.inboxes))
+        return kernel.changed(body, [*self.added, *self.exchange.buffers])
 
     def allocate(self, name: str, count: int, dtype: Any) -> Buffer:
         self.added.append(registers(name, count, str(dtype)))
@@ -115,10 +120,10 @@ class _Distributor:
             self.pieces[key] = self.allocate(buffer.name.removesuffix("_local"), count, buffer.dtype)
         return self.pieces[key]
 
-    def mma(self, name: Any, d: Any, a: Any, b: Any, swapped: Any, *scales: Any) -> Expr:
-        place = ops.target_of(d)
-        piece = self.piece(place.source, place.indices, self.kernel.layout.values)
-        return ops.MMA(name, ops.address(piece, 0), *((b, a) if int(swapped) else (a, b)), *scales, True)
+    def mma(self, step: ops.AsyncMma) -> ops.Mma:
+        piece = self.piece(step.d.source, step.d.indices, self.kernel.layout.values)
+        scales = step.row_scales, step.column_scales, step.scale_byte
+        return ops.Mma(piece[0], *step.operands, True, None, *scales)
 
     def k_loop(self, loop: Any) -> Stmt:
         self.early = []

@@ -1,28 +1,28 @@
 """A tile kernel as the passes see it: one thread's program, under loops that stand for its threads."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import tirx
 
 from ...hardware.targets import Architecture, architecture, multiprocessors
 from ...ir import Buffer, Expr, Load, Stmt, conjuncts, find, like, rewrite, seq, statements
-from ...tensor_intrin import tcgen05
 from ...tensor_intrin.asynchronous import SHARED
-from ...tensor_intrin.instruction import MatrixInstruction
+from ...tensor_intrin.instruction import MatrixInstruction, Memory
 from ...tensor_intrin.layout import FragmentLayout
 from ...tensor_intrin.table import INSTRUCTIONS
+from ..layouts.shared import SharedLayout
 from . import marks
+from .step import touched
 
 WARP = 32
 ALL_LANES = 0xFFFFFFFF
 WARPGROUP_WARPS = 4
 WARPGROUP_THREADS = WARPGROUP_WARPS * WARP
 MOST_CLUSTER = 8  # what every GPU with clusters allows
-SWIZZLE_BYTES = 128  # a row of an operand tile
-SWIZZLE_ROWS = 8  # the rows over which the swizzle pattern repeats
 COLUMN_GROUP = 8  # a thread holds `GROUP_VALUES` of each group of this many columns
 GROUP_VALUES = 4
 
@@ -32,6 +32,33 @@ LOAD = "load"  # one thread: tensor copies
 FETCH = "fetch"  # one warp: small copies
 ISSUE = "issue"  # one thread: MMAs into tensor memory
 COMPUTE = "compute"
+PRODUCERS = (LOAD, FETCH)  # the roles that fill shared memory
+
+
+class Home(NamedTuple):
+    """What follows from where an instruction keeps its sums."""
+
+    issuer: str  # the role that starts the MMAs
+    most_warpgroups: int
+    exclusive: bool  # a block may take all that its multiprocessor has of it
+
+
+HOMES = {Memory.REGISTERS: Home(COMPUTE, 3, False), Memory.TENSOR: Home(ISSUE, 1, True)}
+
+
+class Storage(NamedTuple):
+    """How a buffer lies in shared memory."""
+
+    layout: SharedLayout | None = None  # of its last two axes; None is row-major
+    offset: int | None = None  # in the arena, in bytes
+
+    def annotation(self) -> str:
+        return json.dumps([self.layout and astuple(self.layout), *self[1:]])
+
+    @classmethod
+    def parse(cls, text: str) -> "Storage":
+        layout, *rest = json.loads(text)
+        return cls(layout and SharedLayout(*layout), *rest)
 
 
 @dataclass(frozen=True)
@@ -50,33 +77,82 @@ class Kernel:
     body: Stmt
     target: tvm.target.Target
     instruction: MatrixInstruction
+    ping_pong: bool = False  # each warpgroup has tiles of its own
+    split_k: bool = False  # the blocks of the cluster share one tile, and exchange their sums
+    storage: Mapping[Buffer, Storage] = field(default_factory=dict)
 
     @staticmethod
     def parse(loop: Any, target: tvm.target.Target) -> "Kernel":
         groups, threads = loop.body, loop.body.body
         parts = statements(threads.body)
-        buffers = tuple(s.buffer for s in parts if isinstance(s, tirx.AllocBuffer))
-        variables = (x.loop_var for x in (loop, groups, threads))
-        body = seq(*parts[len(buffers) :])
-        row = INSTRUCTIONS[str(threads.annotations[marks.INSTRUCTION])]
-        return Kernel(*variables, int(loop.extent), int(groups.extent), buffers, body, target, row)  # type: ignore[call-arg]
+        allocations = [s for s in parts if isinstance(s, tirx.AllocBuffer)]
+        facts = json.loads(str(threads.annotations[marks.FACTS]))
+        notes = {s.buffer: s.annotations.get(marks.STORAGE) for s in allocations}
+        return Kernel(
+            rank=loop.loop_var,
+            warpgroup=groups.loop_var,
+            thread=threads.loop_var,
+            cluster=int(loop.extent),
+            warpgroups=int(groups.extent),
+            buffers=tuple(notes),
+            body=seq(*parts[len(allocations) :]),
+            target=target,
+            instruction=INSTRUCTIONS[facts.pop("instruction")],
+            storage={buffer: Storage.parse(str(note)) for buffer, note in notes.items() if note},
+            **facts,
+        )
 
     @staticmethod
     def matches(loop: Any) -> bool:
         return marks.has(loop, marks.CLUSTER) and marks.has(getattr(loop.body, "body", None), marks.THREAD)
 
     def stmt(self) -> Stmt:
-        body = seq(*map(tirx.AllocBuffer, self.buffers), self.body)
-        body = serial(
-            self.thread, self.threads, body, {marks.THREAD: 1, marks.INSTRUCTION: self.instruction.name}
-        )
+        notes = {buffer: {marks.STORAGE: x.annotation()} for buffer, x in self.storage.items()}
+        body = seq(*[tirx.AllocBuffer(x, annotations=notes.get(x)) for x in self.buffers], self.body)
+        facts = {"instruction": self.instruction.name, "ping_pong": self.ping_pong, "split_k": self.split_k}
+        body = serial(self.thread, self.threads, body, {marks.THREAD: 1, marks.FACTS: json.dumps(facts)})
         body = serial(self.warpgroup, self.warpgroups, body, {marks.WARPGROUP: 1})
         return serial(self.rank, self.cluster, body, {marks.CLUSTER: 1})
 
     def changed(self, body: Stmt, added: Sequence[Buffer] = ()) -> "Kernel":
         """With another body. Buffers that it no longer touches are dropped."""
-        used = {x.source for x in find(body, Load)} | {x.buffer for x in find(body, tirx.BufferStore)}
+        used = touched(body)
         return replace(self, body=body, buffers=tuple(b for b in (*self.buffers, *added) if b in used))
+
+    def moved(
+        self, new: Mapping[Buffer, Buffer], place: Callable[[Buffer, list[Expr]], list[Expr]]
+    ) -> "Kernel":
+        """With other buffers in place of these, which keep their layouts. `place` gives the new indices."""
+        body = redirect(
+            self.body, lambda old, indices: (new[old], place(old, indices)) if old in new else None
+        )
+        storage = {new.get(buffer, buffer): x for buffer, x in self.storage.items()}
+        return replace(self, storage=storage).changed(body, [*new.values()])
+
+    def stored(self, buffer: Buffer, **facts: Any) -> "Kernel":
+        """With these fields of the buffer's `Storage` set."""
+        return replace(self, storage={**self.storage, buffer: self.storage_of(buffer)._replace(**facts)})
+
+    def storage_of(self, buffer: Buffer) -> Storage:
+        return self.storage.get(buffer, Storage())
+
+    def around_k_loop(self, rule: Callable[[list[Stmt], Any, list[Stmt]], list[Any]]) -> "Kernel":
+        """Replaces the statements of a tile by `rule(those before its K loop, the loop, those after it)`."""
+
+        def on_loop(loop: Any) -> Stmt:
+            steps = statements(loop.body)
+            at = next((at for at, step in enumerate(steps) if marks.has(step, marks.STAGES)), None)
+            return loop if at is None else with_body(loop, seq(*rule(steps[:at], steps[at], steps[at + 1 :])))
+
+        return replace(self, body=rewrite(self.body, tirx.For, on_loop))
+
+    @property
+    def k_loop(self) -> Any:
+        return self.loops(marks.STAGES)[0]
+
+    @property
+    def home(self) -> Home:
+        return HOMES[self.instruction.d.memory]
 
     @property
     def architecture(self) -> Architecture:
@@ -105,20 +181,6 @@ class Kernel:
     def warps(self) -> int:
         return self.threads // WARP
 
-    @property
-    def has_tensor_memory(self) -> bool:
-        return self.instruction.family == tcgen05.FAMILY
-
-    @property
-    def ping_pong(self) -> bool:
-        """Whether each warpgroup has tiles of its own."""
-        return any(marks.value(loop, marks.PING_PONG, 0) for loop in self.loops(marks.STAGES))
-
-    @property
-    def issued_for(self) -> int:
-        """The blocks that one MMA serves."""
-        return 2 if self.instruction.modifier == tcgen05.PAIR else 1
-
     def first_row(self, warp: Expr) -> Expr:
         """Of those that a warp holds of a fragment."""
         (digit, *rest) = self.layout.thread_digits[2:]
@@ -134,18 +196,25 @@ class Kernel:
         return analyzer_for(self.stmt())
 
 
-def kernel_pass(transform: Callable[[Kernel], Kernel]) -> Any:
-    """A function on kernels as a TVM pass, named after it."""
+def named_pass(transform: Callable[[Any], Any], name: str = "") -> Any:
+    """A function on PrimFuncs as a TVM pass, named after it."""
+    name = "fp8." + (name or transform.__name__).title().replace("_", "")
+    return tirx.transform.prim_func_pass(lambda func, _mod, _context: transform(func), 0, name)
 
-    def run(func: Any, _mod: Any, _context: Any) -> Any:
+
+def kernel_pass(transform: Callable[[Kernel], Kernel], only: Memory | None = None) -> Any:
+    """A function on kernels as a TVM pass, named after it. It may be `only` for one home of the sums."""
+
+    def run(func: Any) -> Any:
         def on_loop(loop: Any) -> Any:
-            return (
-                transform(Kernel.parse(loop, func.attrs["target"])).stmt() if Kernel.matches(loop) else loop
-            )
+            if not Kernel.matches(loop):
+                return loop
+            kernel = Kernel.parse(loop, func.attrs["target"])
+            return transform(kernel).stmt() if only in (None, kernel.instruction.d.memory) else loop
 
         return func.with_body(rewrite(func.body, tirx.For, on_loop))
 
-    return tirx.transform.prim_func_pass(run, 0, "fp8." + transform.__name__.title().replace("_", ""))
+    return named_pass(run, transform.__name__)
 
 
 @dataclass(frozen=True)
@@ -225,15 +294,6 @@ def in_role(role: str, *body: Any) -> Stmt:
 def role_of(stmt: Stmt) -> str:
     marked = isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == marks.ROLE
     return str(stmt.value.value) if marked else COMPUTE
-
-
-def calls(root: Any, op: Any) -> list[Any]:
-    return find(root, tvm.ir.Call, op.matches)
-
-
-def rewrite_calls(root: Stmt, op: Any, rule: Callable[..., Any]) -> Stmt:
-    """Replaces each statement that calls `op` by `rule(*arguments)`."""
-    return rewrite(root, tirx.Evaluate, lambda s: seq(rule(*s.value.args)) if op.matches(s) else s)
 
 
 def accesses(root: Any) -> Iterator[tuple[Buffer, Sequence[Expr]]]:

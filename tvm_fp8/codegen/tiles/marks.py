@@ -19,7 +19,8 @@ ALL = (TILE, BAND, CLUSTER, STAGES, UNROLL, WARPGROUP, FRAGMENT, COPY)
 
 # Marks that the passes leave for each other.
 THREAD = "fp8.thread"  # its iterations are the threads that share a fragment
-INSTRUCTION = "fp8.instruction"  # on that loop: the name of the kernel's instruction
+FACTS = "fp8.facts"  # on that loop: what `Kernel` knows beyond its loops
+STORAGE = "fp8.storage"  # on a shared buffer's allocation: its layout, and its place in the arena
 GRID = "fp8.grid"  # its iterations are the clusters of the grid
 ROLE = "fp8.role"  # a statement attribute: which warps run it
 

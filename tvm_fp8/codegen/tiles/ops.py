@@ -1,61 +1,203 @@
 """The steps of a tile kernel, as the passes name them to each other. The last pass turns them into PTX."""
 
-from typing import Any
+from dataclasses import dataclass
 
-from tvm.script import tirx as T
-
-from ...ir import Buffer, Expr
-from ...tensor_intrin.ops import define
-
-# (&shared, &global, rows, columns, blocks, &barrier): a tensor copy that counts its bytes on the barrier.
-# With `blocks` > 1, each block of the cluster fetches its share of the rows, for all of them.
-LOAD_TILE = define("load_tile")
-PREFETCH_TILE = define("prefetch_tile")  # (K tiles, &global, rows, columns, blocks): into L2 only
-COPY_WORD = define("copy_word")  # (&shared, &global, valid): asynchronous; zero where not valid
-
-# (instruction, &registers, &rows operand, &columns operand, accumulate)
-# With tensor memory, a column of it takes the place of the registers. With MX scales, three more arguments
-# come before the last: the first column of each operand's scales, and which byte of a column to use.
-MMA = define("mma")
-MMA_BEGIN = define("mma_begin")
-MMA_COMMIT = define("mma_commit")
-MMA_WAIT = define("mma_wait")  # (commits that may stay in flight)
-PIN = define("pin")  # (&register): the compiler may move no use of it across this point
-
-ALLOCATE = define("allocate")  # (&shared word for its address, columns): tensor memory
-COPY_SCALES = define("copy_scales")  # (&shared, first column, columns): to tensor memory, in order with MMAs
-COMMIT = define("commit")  # (&barrier, blocks): one arrival in that many blocks, once the MMAs so far end
-READ_SUMS = define("read_sums")  # (&registers, column): starts to load a fragment from tensor memory
-WAIT_FOR_SUMS = define("wait_for_sums")
-RELEASE_SUMS = define("release_sums")  # (&barrier): one arrival a warp, in the block that issues
-BEFORE_SYNC = define("before_sync")  # these two order work on tensor memory across a barrier
-AFTER_SYNC = define("after_sync")
-
-PACK = define("pack")  # (&word, dtype, first, second): rounds two neighbours into one word
-# (&words, &global, columns, valid rows, &slot, stores that may stay in flight): each warp stores its rows
-# of a fragment's panel, through its slot of shared memory.
-STORE_PANEL = define("store_panel")
-DRAIN_STORES = define("drain_stores")
-SEND = define("send")  # (&shared, rank, &barrier, &registers): four registers, to another block
-
-FENCE_PROXY = define("fence_proxy")  # between the threads' accesses of shared memory and asynchronous ones
-BARRIER_INIT = define("barrier_init")  # (&barrier, arrivals)
-WAIT = define("wait")  # (&barrier, parity)
-EXPECT = define("expect")  # (&barrier, bytes): one arrival, which announces bytes
-ARRIVE = define("arrive")  # (&barrier): each thread, once its ordinary stores are visible
-ARRIVE_COPIED = define("arrive_copied")  # (&barrier): each thread, once its COPY_WORDs have landed
-RELEASE = define("release")  # (&barrier, blocks): one arrival a warp, in that many blocks of the cluster
-
-WAIT_FOR_GRID = define("wait_for_grid")  # until the previous kernel's stores are visible
-START_NEXT_GRID = define("start_next_grid")
-
-UNSET = -1  # an argument that a later pass fills in, or that does not apply
+from ...ir import Expr
+from ...tensor_intrin.ops import MMA_ASYNC
+from .step import Barrier, Read, Step, Written
 
 
-def address(buffer: Buffer, *indices: Expr) -> Expr:
-    return T.address_of(buffer[indices])
+@dataclass
+class AsyncMma(Step, op=MMA_ASYNC):
+    """What a tensor intrinsic leaves in a schedule. If `swapped`, `b` is the instruction's first operand."""
+
+    instruction: str
+    d: Written
+    a: Read
+    b: Read
+    swapped: bool
+    # MX scales, of the instruction's rows and columns: their first columns of tensor memory, and their byte.
+    row_scales: Expr = None
+    column_scales: Expr = None
+    scale_byte: Expr = None
+
+    @property
+    def operands(self) -> tuple[Read, Read]:
+        """Of the instruction's rows, and of its columns."""
+        return (self.b, self.a) if self.swapped else (self.a, self.b)
 
 
-def target_of(pointer: Any) -> Any:
-    """The load that `address` wrapped."""
-    return pointer.args[0]
+@dataclass
+class Mma(Step):
+    """Starts one instruction. Its sums are the registers `d`, or else a `column` of tensor memory."""
+
+    d: Written
+    rows: Read
+    columns: Read
+    accumulate: Expr = True
+    column: Expr = None
+    row_scales: Expr = None
+    column_scales: Expr = None
+    scale_byte: Expr = None
+
+
+@dataclass
+class MmaBegin(Step):
+    """Orders the threads' accesses of registers before the MMAs that follow."""
+
+
+@dataclass
+class MmaCommit(Step):
+    """Makes a group of the MMAs since the last commit."""
+
+
+@dataclass
+class MmaWait(Step):
+    """Waits until at most this many of the latest groups are left."""
+
+    in_flight: int
+
+
+@dataclass
+class Pin(Step):
+    """The compiler may move no use of the register across this point."""
+
+    register: Read
+
+
+@dataclass
+class LoadTile(Step):
+    """A tensor copy of a box, which counts its bytes on the barrier. `rows` are the tensor's strided axis.
+
+    With `blocks` > 1, each block of the cluster fetches its share of the rows, for all of them.
+    """
+
+    to: Written
+    source: Read
+    rows: int
+    columns: int
+    blocks: int = 1
+    barrier: Barrier = None
+
+
+@dataclass
+class PrefetchTile(Step):
+    """Starts the same box towards L2, for the first `k_tiles` of a block's first tile."""
+
+    source: Read
+    rows: int
+    columns: int
+    blocks: int
+    k_tiles: int
+
+
+@dataclass
+class CopyWord(Step):
+    """Asynchronous. It writes zero where the source is not `valid`."""
+
+    to: Written
+    source: Read
+    valid: Expr
+
+
+@dataclass
+class Pack(Step):
+    """Rounds two neighbours into one word."""
+
+    word: Written
+    dtype: str
+    first: Expr
+    second: Expr
+
+
+@dataclass
+class StorePanel(Step):
+    """Each warp stores its rows of a strip of a fragment's columns, through its `slot` of shared memory."""
+
+    words: Read
+    to: Written
+    columns: int
+    transposed: bool  # the fragment's rows run along the output's contiguous axis
+    valid_rows: Expr = None  # where data decides that
+    slot: Written = None
+    in_flight: Expr = None  # the earlier stores that need not have left their slots
+
+
+@dataclass
+class DrainStores(Step):
+    """Waits until every panel has left its slot."""
+
+
+@dataclass
+class Send(Step):
+    """Four registers, to the shared memory of another block of the cluster."""
+
+    to: Written
+    rank: Expr
+    barrier: Barrier
+    registers: Read
+
+
+@dataclass
+class FenceProxy(Step):
+    """Stands between the threads' accesses of shared memory and asynchronous ones."""
+
+
+@dataclass
+class BarrierInit(Step):
+    barrier: Barrier
+    arrivals: int
+
+
+@dataclass
+class Wait(Step):
+    barrier: Barrier
+    parity: Expr
+
+
+@dataclass
+class Expect(Step):
+    """One arrival, which announces bytes."""
+
+    barrier: Barrier
+    size: int
+
+
+@dataclass
+class Arrive(Step):
+    """Each thread, once its ordinary stores are visible."""
+
+    barrier: Barrier
+
+
+@dataclass
+class ArriveCopied(Step):
+    """Each thread, once the words that it copies have landed."""
+
+    barrier: Barrier
+
+
+@dataclass
+class Release(Step):
+    """One arrival a warp, in that many blocks of the cluster."""
+
+    barrier: Barrier
+    blocks: int = 1
+
+
+@dataclass
+class Commit(Step):
+    """By a thread that issues MMAs: one arrival in that many blocks, once the MMAs so far have ended."""
+
+    barrier: Barrier
+    blocks: int
+
+
+@dataclass
+class WaitForGrid(Step):
+    """Until the previous kernel's stores are visible."""
+
+
+@dataclass
+class StartNextGrid(Step):
+    """Lets the next kernel's blocks start wherever there is room."""

@@ -8,9 +8,10 @@ from typing import Any
 from tvm import tirx
 
 from ...ir import Buffer, Expr, Stmt, cast, dtype_of, itemsize, only_clips, overshoot, uses
+from ..layouts.shared import LINE, SWIZZLES
 from . import ops
 from .copies import TMA_ALIGNMENT, Box, swept_box
-from .kernel import SWIZZLE_BYTES, Nest, unrolled
+from .kernel import Nest, unrolled
 
 # What two neighbouring values are packed into, by the instruction that does it.
 PACKED = {
@@ -19,14 +20,15 @@ PACKED = {
     "float8_e4m3fn": ("uint16", "cvt.rn.satfinite.e4m3x2.f32"),
     "float8_e5m2": ("uint16", "cvt.rn.satfinite.e5m2x2.f32"),
 }
-_WIDTHS = (SWIZZLE_BYTES, 64, 32, TMA_ALIGNMENT)  # bytes: one for each swizzle mode, and one for none
+WARP_ROWS = 16  # of a fragment
+SLOT_BYTES = WARP_ROWS * LINE  # what one warp needs to store a panel
 
 
 @dataclass(frozen=True)
 class Plan:
     box: Box
     widths: list[int]  # of the panels, in columns
-    valid_rows: Expr  # where data decides that, else UNSET
+    valid_rows: Expr  # where data decides that, else None
 
     def stores(
         self, value: Callable[[Expr], Expr], allocate: Callable[[str, int, str], Buffer]
@@ -39,7 +41,7 @@ class Plan:
 
                 def fill(at: Expr, words: Buffer = words, first: int = first) -> Any:
                     pair = (_unrounded(value(first + 2 * at + x)) for x in (0, 1))
-                    return ops.PACK(ops.address(words, at), dtype, *pair)
+                    return ops.Pack(words[at], dtype, *pair)
             else:
                 words = allocate("words", values, dtype)
 
@@ -47,11 +49,9 @@ class Plan:
                     return tirx.BufferStore(words, value(first + at), [at])
 
             *leading, left = self.box.corner
-            corner = ops.address(self.box.buffer, *leading, left + done)
-            store = ops.STORE_PANEL(
-                ops.address(words, 0), corner, width, self.valid_rows, ops.UNSET, ops.UNSET
-            )
-            stores += [unrolled("w", int(words.shape[0]), fill), tirx.Evaluate(store)]
+            corner = self.box.buffer[(*leading, left + done)]
+            store = ops.StorePanel(words[0], corner, width, False, self.valid_rows)
+            stores += [unrolled("w", int(words.shape[0]), fill), store.stmt()]
             done += width
         return stores
 
@@ -61,7 +61,13 @@ def plan(nest: Nest, analyzer: Any) -> Plan | None:
     dtype, (row, column) = str(nest.buffer.dtype), nest.variables
     box = swept_box(nest.buffer, nest.indices, nest.variables, analyzer)
     size, left = itemsize(dtype), nest.extents[1] * itemsize(dtype)
-    if box is None or not box.aligned(analyzer) or dtype not in (*PACKED, "float32") or left % TMA_ALIGNMENT:
+    if (
+        box is None
+        or box.transposed
+        or not box.aligned(analyzer)
+        or dtype not in (*PACKED, "float32")
+        or left % TMA_ALIGNMENT
+    ):
         return None
     if isinstance(nest.value, tirx.Cast) and dtype_of(nest.value.value) == "float64":  # it would round twice
         return None
@@ -72,10 +78,10 @@ def plan(nest: Nest, analyzer: Any) -> Plan | None:
             if excess is None or uses(limit := analyzer.simplify(row - excess), row, column):
                 return None
             limits.append(cast("int32", limit))
-    valid_rows = tirx.max(reduce(tirx.min, limits), 0) if limits else ops.UNSET
+    valid_rows = tirx.max(reduce(tirx.min, limits), 0) if limits else None
     widths = []
     while left:
-        widths.append(next(width for width in _WIDTHS if width <= left) // size)
+        widths.append(next(width for width in SWIZZLES if width <= left) // size)
         left -= widths[-1] * size
     return Plan(box, widths, valid_rows)
 

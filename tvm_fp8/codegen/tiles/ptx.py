@@ -1,28 +1,30 @@
 """The PTX of a tile kernel's steps, but for those of the tensor cores: copies, barriers and panels."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ...ir import Buffer, Expr, Stmt, cast, itemsize, seq, static, when
+from ...ir import Buffer, Expr, Stmt, cast, itemsize, seq, when
+from ..layouts.shared import CHUNK, CORE_ROWS, SharedLayout
 from . import ops
-from .epilogue import WARP_ROWS
-from .kernel import GROUP_VALUES, SWIZZLE_ROWS, WARP, Kernel, registers, serial, unrolled
-from .panels import PACKED
+from .kernel import GROUP_VALUES, WARP, Kernel, registers, serial, unrolled
+from .panels import PACKED, WARP_ROWS
+from .step import Step
 from .tensor_maps import TensorMaps
 
-_CHUNK = 16  # bytes: what a swizzle moves as one
-_LINE = 128  # bytes: the swizzle's pattern changes from one line of shared memory to the next
+Rules = dict[type[Step], Callable[[Any], Any]]  # from a step to its instructions
 
-# A matrix descriptor counts in units of 16 bytes. Its low word is the address and the unused leading offset.
-DESCRIPTOR_UNIT = 16
-_ADDRESS_MASK = 0x3FFFF
-_LEADING_OFFSET = 1 << 16
+_ADDRESS_MASK = 0x3FFFF  # of a matrix descriptor, which counts in chunks
+_LOW_WORD = 0xFFFFFFFF
 
 # TVM bug: T.cuda.wgmma.noop_barrier takes its register by value, so it pins a copy.
-_PIN = '__device__ __forceinline__ void fp8_pin(float* r) { asm volatile("" : "+f"(*r) :: "memory"); }\n'
+_PIN = """__device__ __forceinline__ void fp8_pin({kind}* r) {{
+  asm volatile("" : "+{constraint}"(*r) :: "memory");
+}}
+"""
 
 
 def ptx(text: str, *args: Any) -> Expr:
@@ -38,130 +40,163 @@ def elected() -> Expr:
     return T.cuda.elect_sync() != u32(0)
 
 
+def block_sync(kernel: Kernel, publishes: bool) -> list[Expr]:
+    """Of the whole cluster. Barriers have a fence of their own; to publish other stores takes a release."""
+    if kernel.cluster == 1:
+        return [T.cuda.cta_sync()]
+    return [ptx("barrier.cluster.arrive" + ("" if publishes else ".relaxed")), ptx("barrier.cluster.wait")]
+
+
+class TensorCores:
+    """What a family of instructions adds to the emitter."""
+
+    def __init__(self, kernel: Kernel, emitter: "Emitter") -> None:
+        self.kernel, self.emitter = kernel, emitter
+
+    def rules(self) -> Rules:
+        return {}
+
+    def around(self, issuer: Expr, start: list[Any], end: list[Any]) -> tuple[list[Any], list[Any]]:
+        """What all threads do before and after their roles, given the barriers that they need anyway."""
+        return start, end
+
+
 class Emitter:
     def __init__(self, kernel: Kernel, warp: Expr) -> None:
         self.kernel, self.maps = kernel, TensorMaps()
+        self.layouts = {buffer: x.layout for buffer, x in kernel.storage.items() if x.layout}
         self.warp, self.lane = warp, kernel.thread % WARP
         self.base = tirx.Var("base", "uint32")  # of the arena, in the shared window
         self.remote = registers("remote", 2, "uint32")
 
-    def rules(self) -> dict[Any, Callable[..., Any]]:
+    def rules(self) -> Rules:
+        def on_barrier(text: str, step: Any, *operands: int) -> Expr:
+            return ptx(text, self.at(step.barrier), *operands)
+
         return {
-            ops.LOAD_TILE: self.load_tile,
-            ops.PREFETCH_TILE: self.prefetch_tile,
-            ops.COPY_WORD: lambda to, source, valid: ptx(
-                "cp.async.ca.shared.global", self.at(to), source, 4, u32(tirx.Select(valid, 4, 0))
-            ),
-            ops.PACK: lambda word, dtype, first, second: ptx(
-                PACKED[dtype.value][1], ops.target_of(word), second, first
-            ),
-            ops.STORE_PANEL: self.store_panel,
-            ops.DRAIN_STORES: lambda: ptx("cp.async.bulk.wait_group.read", 0),
-            ops.SEND: self.send,
-            ops.BARRIER_INIT: lambda barrier, count: ptx(
-                "mbarrier.init.shared::cta.b64", self.at(barrier), int(count)
-            ),
-            ops.WAIT: T.cuda.mbarrier_wait,
-            ops.EXPECT: lambda barrier, size: ptx(
-                "mbarrier.arrive.expect_tx.shared::cta.b64", self.at(barrier), int(size)
-            ),
-            ops.ARRIVE: lambda barrier: ptx("mbarrier.arrive.shared::cta.b64", self.at(barrier)),
-            ops.ARRIVE_COPIED: lambda barrier: ptx(
-                "cp.async.mbarrier.arrive.noinc.shared.b64", self.at(barrier)
-            ),
-            ops.FENCE_PROXY: lambda: ptx("fence.proxy.async.shared::cta"),
-            ops.RELEASE: self.release,
-            ops.PIN: lambda register: T.cuda.func_call("fp8_pin", register, source_code=_PIN),
-            ops.WAIT_FOR_GRID: lambda: ptx("griddepcontrol.wait"),
-            ops.START_NEXT_GRID: lambda: ptx("griddepcontrol.launch_dependents"),
+            ops.LoadTile: self.load_tile,
+            ops.PrefetchTile: self.prefetch_tile,
+            ops.CopyWord: self.copy_word,
+            ops.Pack: lambda x: ptx(PACKED[x.dtype][1], x.word, x.second, x.first),
+            ops.StorePanel: self.store_panel,
+            ops.DrainStores: lambda _: ptx("cp.async.bulk.wait_group.read", 0),
+            ops.Send: self.send,
+            ops.BarrierInit: lambda x: on_barrier("mbarrier.init.shared::cta.b64", x, x.arrivals),
+            ops.Wait: lambda x: T.cuda.mbarrier_wait(T.address_of(x.barrier), x.parity),
+            ops.Expect: lambda x: on_barrier("mbarrier.arrive.expect_tx.shared::cta.b64", x, x.size),
+            ops.Arrive: lambda x: on_barrier("mbarrier.arrive.shared::cta.b64", x),
+            ops.ArriveCopied: lambda x: on_barrier("cp.async.mbarrier.arrive.noinc.shared.b64", x),
+            ops.FenceProxy: lambda _: ptx("fence.proxy.async.shared::cta"),
+            ops.Release: lambda x: self.release(x.barrier, x.blocks),
+            ops.Pin: _pin,
+            ops.WaitForGrid: lambda _: ptx("griddepcontrol.wait"),
+            ops.StartNextGrid: lambda _: ptx("griddepcontrol.launch_dependents"),
         }
 
-    def offset(self, pointer: Any, unit: int = 1) -> Expr:
-        """From the start of the arena, in units of this many bytes."""
-        place = ops.target_of(pointer)
-        stride = itemsize(place.source.dtype)
-        total = int(place.source.elem_offset) * stride // unit
-        for index, extent in reversed(list(zip(place.indices, place.source.shape, strict=True))):
+    def offset(self, place: Any, unit: int = 1) -> Expr:
+        """From the start of the arena, in units of this many bytes, before any swizzle."""
+        buffer, stride = place.source, itemsize(place.source.dtype)
+        shape, indices = list(buffer.shape), list(place.indices)
+        if buffer in self.layouts:
+            shape, indices = self.layouts[buffer].slabs(shape, indices, stride)
+        total = int(buffer.elem_offset) * stride // unit
+        for index, extent in reversed(list(zip(indices, shape, strict=True))):
             index = cast("int32", index)
             total += index * (stride // unit) if stride % unit == 0 else index * stride // unit
             stride *= int(extent)
         return total
 
-    def at(self, pointer: Any, beyond: Expr = 0) -> Expr:
-        return self.base + u32(self.offset(pointer) + beyond)
+    def at(self, place: Any, beyond: Expr = 0) -> Expr:
+        return self.base + u32(self.offset(place) + beyond)
 
-    def descriptor(self, tile: Any, high_word: int) -> Expr:
-        low = ((self.base & u32(_ADDRESS_MASK)) >> u32(4)) + u32(
-            self.offset(tile, DESCRIPTOR_UNIT) + _LEADING_OFFSET
-        )
-        return T.uint64(high_word) | cast("uint64", low)
+    def descriptor(self, tile: Any, fields: int) -> Expr:
+        """The address joins the other fields in 32 bits, which is all that changes from stage to stage."""
+        start = self.offset(tile, CHUNK) + (fields & _LOW_WORD)
+        low = ((self.base & u32(_ADDRESS_MASK)) >> u32(4)) + u32(start)
+        return tirx.const(fields & ~_LOW_WORD, "uint64") | cast("uint64", low)
 
-    def box(self, source: Any, rows: int, columns: int, blocks: int) -> tuple[str, list[Expr]]:
+    def box(self, place: Any, rows: int, columns: int, blocks: int = 1) -> tuple[str, list[Expr]]:
         """("2d", [the tensor map, then coordinates innermost first]) of this block's share."""
-        place = ops.target_of(source)
         corner = [cast("int32", index) for index in place.indices]
         if blocks > 1:
             corner[-2] += self.kernel.rank * (rows // blocks)
         return f"{len(corner)}d", [self.maps.get(place.source, rows // blocks, columns), *corner[::-1]]
 
-    def load_tile(self, to: Any, source: Any, *args: Any) -> Expr:
-        (rows, columns, blocks), barrier = map(int, args[:3]), self.at(args[3])
-        rank, box = self.box(source, rows, columns, blocks)
+    def load_tile(self, step: ops.LoadTile) -> Expr:
+        to, barrier, blocks = step.to, self.at(step.barrier), step.blocks
+        rank, box = self.box(step.source, step.rows, step.columns, blocks)
         text = f"cp.async.bulk.tensor.{rank}.shared::cluster.global.mbarrier::complete_tx::bytes"
-        if self.kernel.issued_for > 1 and rows > 1:  # an operand, whose bytes the issuing block counts
+        if self.kernel.instruction.blocks > 1 and to.source in self.operands:  # the issuing block counts them
             issuer = ptx("mapa.shared::cluster.u32", self.remote[0], barrier, u32(0))
             return seq(issuer, ptx(text + ".cta_group::2", self.at(to), *box, self.remote[0]))
         if blocks == 1:
             return ptx(text, self.at(to), *box, barrier)
-        share = self.kernel.rank * (rows // blocks * columns * itemsize(ops.target_of(to).source.dtype))
+        share = self.kernel.rank * (step.rows // blocks * step.columns * itemsize(to.source.dtype))
         return ptx(text + ".multicast::cluster", self.at(to, share), *box, barrier, T.uint16(2**blocks - 1))
 
-    def prefetch_tile(self, _depth: Any, source: Any, *args: Any) -> Expr:
-        rank, box = self.box(source, *map(int, args[:3]))
+    @cached_property
+    def operands(self) -> set[Buffer]:
+        return {x.source for mma in ops.Mma.within(self.kernel.body) for x in (mma.rows, mma.columns)}
+
+    def prefetch_tile(self, step: ops.PrefetchTile) -> Expr:
+        rank, box = self.box(step.source, step.rows, step.columns, step.blocks)
         return ptx(f"cp.async.bulk.prefetch.tensor.{rank}.L2.global", *box)
 
-    def release(self, barrier: Any, blocks: Any, remote: bool = False) -> Stmt:
-        if int(blocks) == 1 and not remote:
+    def copy_word(self, step: ops.CopyWord) -> Expr:
+        size = u32(tirx.Select(step.valid, 4, 0))
+        return ptx("cp.async.ca.shared.global", self.at(step.to), T.address_of(step.source), 4, size)
+
+    def release(self, barrier: Any, blocks: int, remote: bool = False) -> Stmt:
+        if blocks == 1 and not remote:
             arrive = [ptx("mbarrier.arrive.shared::cta.b64", self.at(barrier))]
         else:
             arrive = [
                 ptx("mapa.shared::cluster.u32", self.remote[0], self.at(barrier), u32(self.lane)),
                 ptx("mbarrier.arrive.shared::cluster.b64", self.remote[0]),
             ]
-        return seq(T.cuda.warp_sync(), when(self.lane < int(blocks), *arrive))
+        return seq(T.cuda.warp_sync(), when(self.lane < blocks, *arrive))
 
-    def send(self, to: Any, rank: Expr, barrier: Any, first: Any) -> Stmt:
-        place = ops.target_of(first)
-        values = [place.source[place.indices[0] + at] for at in range(GROUP_VALUES)]
+    def send(self, step: ops.Send) -> Stmt:
+        piece, (first,) = step.registers.source, step.registers.indices
         maps = [
-            ptx("mapa.shared::cluster.u32", self.remote[at], self.at(x), u32(rank))
-            for at, x in enumerate((to, barrier))
+            ptx("mapa.shared::cluster.u32", self.remote[at], self.at(x), u32(step.rank))
+            for at, x in enumerate((step.to, step.barrier))
         ]
-        text = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+        text = f"st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.{_word_type(piece)}"
+        values = [piece[first + at] for at in range(GROUP_VALUES)]
         return seq(*maps, ptx(text, self.remote[0], *values, self.remote[1]))
 
-    def store_panel(self, first: Any, to: Any, columns: Any, valid: Expr, slot: Any, in_flight: Any) -> Stmt:
-        place = ops.target_of(to)
-        *leading, top, left = place.indices
-        top, size = top + self.kernel.first_row(self.warp), itemsize(place.source.dtype)
-        panel = _Panel(self, slot, int(columns) * size)
-        rank, box = self.box(ops.address(place.source, *leading, top, left), WARP_ROWS, int(columns), 1)
+    def store_panel(self, step: ops.StorePanel) -> Stmt:
+        output, (*leading, top, left) = step.to.source, step.to.indices
+        top, size = top + self.kernel.first_row(self.warp), itemsize(output.dtype)
+        panel = _Panel(self, step.slot, step.columns * size)
+        rank, box = self.box(output[(*leading, top, left)], WARP_ROWS, step.columns)
         text = f"cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group"
-        store = when(elected(), ptx(text, *box, self.at(slot)))
-        if static(valid) != ops.UNSET:  # the copy engine would also write rows of the next group
-            valid -= self.kernel.first_row(self.warp)
+        store = when(elected(), ptx(text, *box, self.at(step.slot)))
+        if step.valid_rows is not None:  # the copy engine would also write rows of the next group
+            valid = step.valid_rows - self.kernel.first_row(self.warp)
             store = tirx.IfThenElse(
-                valid >= WARP_ROWS, store, panel.copy_rows(place.source, [*leading, top, left], valid)
+                valid >= WARP_ROWS, store, panel.copy_rows(output, [*leading, top, left], valid)
             )
         return seq(
-            ptx("cp.async.bulk.wait_group.read", int(in_flight)),
+            ptx("cp.async.bulk.wait_group.read", int(step.in_flight)),
             T.cuda.warp_sync(),
-            panel.write(ops.target_of(first).source, size),
+            panel.write(step.words.source, size),
             ptx("fence.proxy.async.shared::cta"),
             T.cuda.warp_sync(),
             store,
             ptx("cp.async.bulk.commit_group"),
         )
+
+
+def _word_type(buffer: Buffer) -> str:
+    return "f32" if "float" in str(buffer.dtype) else "b32"
+
+
+def _pin(step: ops.Pin) -> Expr:
+    kind, constraint = ("float", "f") if _word_type(step.register.source) == "f32" else ("int", "r")
+    source = _PIN.format(kind=kind, constraint=constraint)
+    return T.cuda.func_call("fp8_pin", T.address_of(step.register), source_code=source)
 
 
 class _Panel:
@@ -171,7 +206,7 @@ class _Panel:
         self.emitter, self.slot, self.width, self.lane = emitter, slot, width, emitter.lane
 
     def at(self, row: Expr, byte: Expr) -> Expr:
-        pattern = row * self.width // _LINE % (self.width // _CHUNK) * _CHUNK
+        pattern = SharedLayout(self.width).turn(row) * CHUNK
         return self.emitter.at(self.slot, row * self.width + (byte ^ pattern))
 
     def write(self, words: Buffer, size: int) -> Stmt:
@@ -180,30 +215,30 @@ class _Panel:
             step = min(4, count)
 
             def matrices(at: Expr) -> Expr:
-                address = self.at(lane % WARP_ROWS, (at * 2 + lane // WARP_ROWS % (step // 2)) * _CHUNK)
+                address = self.at(lane % WARP_ROWS, (at * 2 + lane // WARP_ROWS % (step // 2)) * CHUNK)
                 text = f"stmatrix.sync.aligned.m8n8.x{step}.shared.b16"
                 return ptx(text, address, *[words[at * step + x] for x in range(step)])
 
             return unrolled("w", count // step, matrices)
 
         def pair(at: Expr) -> Expr:
-            address = self.at(lane // 4 + at % 2 * SWIZZLE_ROWS, (at // 2 * 8 + lane % 4 * 2) * size)
+            address = self.at(lane // 4 + at % 2 * CORE_ROWS, (at // 2 * 8 + lane % 4 * 2) * size)
             if size == 1:
                 return ptx("st.shared.b16", address, words[at])
-            return ptx("st.shared.v2.f32", address, words[2 * at], words[2 * at + 1])
+            return ptx(f"st.shared.v2.{_word_type(words)}", address, words[2 * at], words[2 * at + 1])
 
         return unrolled("w", count if size == 1 else count // 2, pair)
 
     def copy_rows(self, buffer: Buffer, corner: list[Expr], rows: Expr) -> Stmt:
         *leading, top, left = corner
-        turn, chunks = tirx.Var("turn", "int32"), self.width // _CHUNK
+        turn, chunks = tirx.Var("turn", "int32"), self.width // CHUNK
         chunk, held = turn * WARP + self.lane, registers("chunk", 4, "uint32")
-        row, byte = chunk // chunks, chunk % chunks * _CHUNK
+        row, byte = chunk // chunks, chunk % chunks * CHUNK
         column, words = left + byte // itemsize(buffer.dtype), [held[at] for at in range(4)]
         copy = when(
             tirx.all(row < rows, column < buffer.shape[-1]),
             tirx.AllocBuffer(held),
             ptx("ld.shared.v4.b32", *words, self.at(row, byte)),
-            ptx("st.global.v4.b32", ops.address(buffer, *leading, top + row, column), *words),
+            ptx("st.global.v4.b32", T.address_of(buffer[(*leading, top + row, column)]), *words),
         )
         return serial(turn, max(1, WARP_ROWS * chunks // WARP), copy, {"disable_unroll": True})

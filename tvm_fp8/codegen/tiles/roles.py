@@ -8,6 +8,12 @@ from .kernel import COMPUTE, Kernel, in_role, role_of, with_body
 
 
 def specialise_warps(kernel: Kernel) -> Kernel:
+    """From here on, only barriers connect the roles.
+
+    for k:                               load:; for k:; load_tile(a, k_full)
+      load:; load_tile(a, k_full)   ->   compute:; for k:; mma(sum, a, b)
+      mma(sum, a, b)
+    """
     roles = dict.fromkeys([*map(role_of, find(kernel.body, tirx.AttrStmt)), COMPUTE])
     return kernel.changed(seq(*[in_role(role, *_share(kernel.body, role)) for role in roles]))
 

@@ -1,136 +1,76 @@
-"""Pipelines the copies of a loop through a ring of stages in shared memory.
+"""Pipelines each group of a loop's copies through a ring of stages in shared memory."""
 
-Each stage has a `full` barrier, which the copies complete, and an `empty` one, at which its readers arrive.
-Every role walks the ring with a cursor of its own.
-"""
-
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 from tvm import tirx
 
-from ...ir import Buffer, Expr, Stmt, bits, ceil_div, find, itemsize, rewrite, seq, statements, when
+from ...ir import Buffer, Stmt, bits, ceil_div, find, itemsize, rewrite, seq, statements, when
 from . import marks, ops
 from .copies import TMA_DESTINATION_ALIGNMENT
-from .kernel import (
-    COMPUTE,
-    FETCH,
-    ISSUE,
-    LOAD,
-    SETUP,
-    WARP,
-    Kernel,
-    accesses,
-    calls,
-    in_role,
-    redirect,
-    registers,
-    rewrite_calls,
-    role_of,
-    shared,
-    unrolled,
-    with_body,
-)
-
-STAGE, PARITY, PREVIOUS = range(3)  # the cursor
+from .kernel import COMPUTE, PRODUCERS, WARP, Kernel, in_role, role_of, shared, with_body
+from .ring import PREVIOUS, STAGE, Ring
+from .step import touched, written
 
 
 def pipeline_stages(kernel: Kernel) -> Kernel:
-    (k_loop,), (*_, tile_loop) = kernel.loops(marks.STAGES), kernel.loops(marks.TILE)
-    for name, reader in (("operands", ISSUE), ("k", COMPUTE)):
-        kernel = _pipeline(kernel, k_loop.loop_var, name, marks.value(k_loop, marks.STAGES), reader)
-    # What only the epilogue reads has a whole K loop to arrive. What that loop reads is fetched a tile ahead.
-    fetched = {
-        x.buffer for s in statements(tile_loop.body) if role_of(s) == FETCH for x in find(s, tirx.BufferStore)
-    }
-    ahead = any(buffer in fetched for buffer, _ in accesses(k_loop))
-    ahead |= kernel.has_tensor_memory  # its K loop runs beside the previous tile's epilogue
-    return _pipeline(kernel, tile_loop.loop_var, "tile", (1 + ahead) * (1 + kernel.ping_pong), COMPUTE)
+    """Readers wait for a stage before their first read, and release it once their last has ended.
+
+    a: [128, 128], swizzle 128        a: [4, 128, 128], swizzle 128
+    load:; load_tile(a)          ->   load:; wait(k_empty); expect(k_full); load_tile(a, k_full)
+    mma(sum, a, b)                    wait(k_full); mma(sum, a, b)
+    mma_wait(1)                       mma_wait(1); release(k_empty)
+    """
+    k_loop, tile_loop = kernel.k_loop, kernel.loops(marks.TILE)[-1]
+    for name, reader, buffers in _groups(k_loop):
+        kernel = _pipeline(kernel, k_loop.loop_var, name, marks.value(k_loop, marks.STAGES), reader, buffers)
+    copies = [step for step in statements(tile_loop.body) if role_of(step) in PRODUCERS]
+    for role in dict.fromkeys(map(role_of, copies)):
+        buffers = _filled([step for step in copies if role_of(step) == role])
+        # What only the epilogue reads has a whole K loop to arrive, unless that loop runs beside the previous
+        # epilogue. What the loop itself reads is fetched a tile ahead.
+        ahead = kernel.home.issuer != COMPUTE or not touched(k_loop).isdisjoint(buffers)
+        stages = (2 if ahead else 1) * (2 if kernel.ping_pong else 1)
+        kernel = _pipeline(kernel, tile_loop.loop_var, "tile", stages, COMPUTE, buffers)
+    return kernel
 
 
-class Ring:
-    def __init__(self, name: str, stages: int, blocks: int) -> None:
-        self.stages, self.blocks = stages, blocks
-        self.full, self.empty = (shared(f"{name}_{kind}", [stages], "uint64") for kind in ("full", "empty"))
-        self.cursor = registers(f"{name}_cursor", 3, "int32")
-
-    @property
-    def stage(self) -> Expr:
-        return self.cursor[STAGE]
-
-    @property
-    def filled(self) -> Expr:
-        return ops.address(self.full, self.cursor[STAGE])
-
-    def wait_empty(self) -> Expr:
-        return ops.WAIT(ops.address(self.empty, self.cursor[STAGE]), self.cursor[PARITY] ^ 1)
-
-    def wait_full(self) -> Expr:
-        return ops.WAIT(self.filled, self.cursor[PARITY])
-
-    def release(self, which: int) -> Expr:
-        return ops.RELEASE(ops.address(self.empty, self.cursor[which]), self.blocks)
-
-    def advance(self) -> Stmt:
-        stage, parity = self.cursor[STAGE], self.cursor[PARITY]
-        wraps = self.cursor[PREVIOUS] == self.stages - 1
-        return seq(
-            tirx.BufferStore(self.cursor, stage, [PREVIOUS]),
-            tirx.BufferStore(self.cursor, tirx.Select(wraps, 0, stage + 1), [STAGE]),
-            tirx.BufferStore(self.cursor, tirx.Select(wraps, parity ^ 1, parity), [PARITY]),
-        )
-
-    def start(self) -> Stmt:
-        return seq(*[tirx.BufferStore(self.cursor, 0, [at]) for at in range(3)])
-
-    def init(self, producers: int, consumers: int) -> Stmt:
-        def one(stage: Expr) -> Stmt:
-            counts = (self.full, producers), (self.empty, consumers)
-            return seq(*[ops.BARRIER_INIT(ops.address(barrier, stage), n) for barrier, n in counts])
-
-        return in_role(SETUP, unrolled("stage", self.stages, one))
+def _groups(k_loop: Any) -> list[tuple[str, str, list[Buffer]]]:
+    """(a name, the role that reads, the buffers). Operands that one run of MMAs needs first stay together."""
+    steps, runs = statements(k_loop.body), 0
+    groups: dict[tuple[str, int], list[Buffer]] = {}
+    left = _filled([step for step in steps if role_of(step) in PRODUCERS])
+    for step in (step for step in steps if role_of(step) not in PRODUCERS):
+        read = touched(step)
+        for buffer in (x for x in left if x in read):
+            groups.setdefault((role_of(step), runs if ops.Mma.matches(step) else 0), []).append(buffer)
+        left = [x for x in left if x not in read]
+        runs += ops.MmaCommit.matches(step)
+    named = [("k" if role == COMPUTE else "operands", role, found) for (role, _), found in groups.items()]
+    return sorted(named, key=lambda group: group[1] == COMPUTE)
 
 
-def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str) -> Kernel:
-    """Gives a ring to those of the loop's copies that this role reads."""
+def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str, filled: list[Buffer]) -> Kernel:
+    """Gives a ring to those of the loop's copies that fill these buffers."""
     (loop,) = find(kernel.body, tirx.For, lambda x: x.loop_var.same_as(var))
     steps = statements(loop.body)
-    read = {buffer for buffer, _ in accesses([s for s in steps if role_of(s) == reader])}
-    copies = [s for s in steps if role_of(s) in (LOAD, FETCH) and read.intersection(_filled(s))]
-    loads, fetches = (seq(*[s.body for s in copies if role_of(s) == role]) for role in (LOAD, FETCH))
-    tiles, words = calls(loads, ops.LOAD_TILE), calls(fetches, ops.COPY_WORD)
-    stores = find(fetches, tirx.BufferStore)
-    filled = _filled(seq(loads, fetches))
-    if not filled:
-        return kernel
-    ring = Ring(name, stages, max((int(call.args[4]) for call in tiles), default=1))
-    sharers = kernel.issued_for if reader == ISSUE else 1  # the blocks whose copies one barrier counts
-
-    producers, arrivals = [], 0
-    if tiles:
-        expect = when(
-            kernel.rank == 0 if sharers > 1 else None,
-            ops.EXPECT(ring.filled, sharers * sum(map(_transferred, tiles))),
-        )
-        loads = rewrite_calls(loads, ops.LOAD_TILE, lambda *args: ops.LOAD_TILE(*args[:-1], ring.filled))
-        # Threads read scales, and the copy engine overwrites them.
-        by_threads = kernel.has_tensor_memory or any(int(call.args[2]) == 1 for call in tiles)
-        fence = [ops.FENCE_PROXY()] if reader == COMPUTE and by_threads else []
-        producers.append(in_role(LOAD, ring.wait_empty(), *fence, expect, loads, ring.advance()))
-        arrivals += 1
-    if signals := [
-        op(ring.filled) for op, used in ((ops.ARRIVE, stores), (ops.ARRIVE_COPIED, words)) if used
-    ]:
-        producers.append(in_role(FETCH, ring.wait_empty(), fetches, *signals, ring.advance()))
-        arrivals += WARP * len(signals)
+    copies = [s for s in steps if role_of(s) in PRODUCERS and set(filled).intersection(written(s))]
     others = [s for s in steps if not any(s.same_as(copy) for copy in copies)]
-    if reader == ISSUE:
-        readers, after, ends = _issue(ring, others, sharers)
-        start, consumers = in_role(ISSUE, ring.start()), ring.blocks
-    else:
+    ring = Ring(name, stages, max((load.blocks for load in ops.LoadTile.within(copies)), default=1))
+    producers, arrivals = [], 0
+    for role in (x for x in PRODUCERS if x in map(role_of, copies)):
+        body, count = _produce(kernel, ring, seq(*[s.body for s in copies if role_of(s) == role]), reader)
+        producers.append(in_role(role, ring.wait_empty(), body, ring.advance()))
+        arrivals += count
+    ends: list[Stmt]
+    if reader == COMPUTE:
         readers, after = _read(ring, loop, others, set(filled))
         warps = kernel.warps if kernel.ping_pong else kernel.warpgroups * kernel.warps
         start, consumers, ends = ring.start(), warps * ring.blocks, []
+    else:
+        readers, ends = _issue(ring, others, reader, kernel.instruction.blocks)
+        start, consumers, after = in_role(reader, ring.start()), ring.blocks, []
 
     def on_loop(x: Any) -> Stmt:
         parts = statements(x.body)
@@ -142,67 +82,77 @@ def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str) -> 
         return with_body(x, seq(*parts))
 
     pipelined = with_body(loop, seq(*producers, *readers))
-    staged = {buffer: _staged(buffer, stages) for buffer in filled}
-    body = redirect(
-        rewrite(kernel.body, tirx.For, on_loop),
-        lambda buffer, indices: (
-            (staged[buffer], [ring.cursor[STAGE], *indices]) if buffer in staged else None
-        ),
-    )
     starts = [start, *[in_role(role_of(x), ring.start()) for x in producers]]
-    body = seq(ring.init(arrivals, consumers), *starts, body, *ends)
-    return kernel.changed(body, [*staged.values(), ring.full, ring.empty, ring.cursor])
+    body = seq(ring.init(arrivals, consumers), *starts, rewrite(kernel.body, tirx.For, on_loop), *ends)
+    staged = {buffer: _staged(buffer, stages) for buffer in _filled(copies)}
+    kernel = replace(kernel, body=body).moved(staged, lambda _, indices: [ring.stage, *indices])
+    return kernel.changed(kernel.body, ring.buffers)
 
 
-def _filled(copies: Stmt) -> list[Buffer]:
-    started = calls(copies, ops.LOAD_TILE) + calls(copies, ops.COPY_WORD)
-    stored = find(copies, tirx.BufferStore, lambda s: s.buffer.scope() != "local")
-    return [ops.target_of(call.args[0]).source for call in started] + [s.buffer for s in stored]
+def _produce(kernel: Kernel, ring: Ring, copies: Stmt, reader: str) -> tuple[Stmt, int]:
+    """One role's copies, with what completes the stage's barrier. Also returns how often it arrives."""
+    if tiles := ops.LoadTile.within(copies):
+        sharers = 1 if reader == COMPUTE else kernel.instruction.blocks  # whose copies one barrier counts
+        expect = ops.Expect(ring.filled, sharers * sum(map(_transferred, tiles)))
+        loads = ops.LoadTile.rewrite(copies, lambda load: replace(load, barrier=ring.filled))
+        # What threads have read, the copy engine may overwrite only after a fence.
+        operands = {x.source for mma in ops.Mma.within(kernel.body) for x in (mma.rows, mma.columns)}
+        fence = [] if operands.issuperset(written(copies)) else [ops.FenceProxy()]
+        return seq(*fence, when(kernel.rank == 0 if sharers > 1 else None, expect), loads), 1
+    kinds = (ops.Arrive, find(copies, tirx.BufferStore)), (ops.ArriveCopied, ops.CopyWord.within(copies))
+    signals = [signal(ring.filled) for signal, used in kinds if used]
+    return seq(copies, *signals), WARP * len(signals)
 
 
-def _transferred(load: Any) -> int:
+def _filled(copies: list[Stmt]) -> list[Buffer]:
+    return [buffer for buffer in written(copies) if buffer.scope() != "local"]
+
+
+def _transferred(load: ops.LoadTile) -> int:
     """Bytes as they lie in global memory: the padding of FP6 and FP4 does not count."""
-    return int(load.args[2]) * int(load.args[3]) * bits(ops.target_of(load.args[1]).source.dtype) // 8
+    return load.rows * load.columns * bits(load.source.source.dtype) // 8
 
 
-def _issue(ring: Ring, steps: list[Stmt], sharers: int) -> tuple[list[Stmt], list[Expr], list[Stmt]]:
-    """The MMAs release their stage themselves. Returns what `_read` does, and what must end the kernel."""
-    issuing = [at for at, step in enumerate(steps) if role_of(step) == ISSUE]
+def _issue(ring: Ring, steps: list[Stmt], issuer: str, sharers: int) -> tuple[list[Stmt], list[Stmt]]:
+    """The MMAs release their stage themselves. Also returns what must end the kernel."""
+    issuing = [at for at, step in enumerate(steps) if role_of(step) == issuer]
     first, last, blocks = issuing[0], issuing[-1] + 1, max(ring.blocks, sharers)
-    release = in_role(ISSUE, ops.COMMIT(ops.address(ring.empty, ring.stage), blocks), ring.advance())
+    release = in_role(issuer, ops.Commit(ring.empty[ring.stage], blocks), ring.advance())
+    body = [*steps[:first], in_role(issuer, ring.wait_full()), *steps[first:last], release, *steps[last:]]
     # No thread sees another block's arrivals land but by waiting for them, and a block must outlive them.
-    drain = in_role(LOAD, unrolled("stage", ring.stages, lambda _: seq(ring.wait_empty(), ring.advance())))
-    body = [*steps[:first], in_role(ISSUE, ring.wait_full()), *steps[first:last], release, *steps[last:]]
-    return body, [], ([drain] if blocks > 1 else [])
+    return body, [ring.drain()] if blocks > 1 else []
 
 
-def _read(ring: Ring, loop: Any, steps: list[Stmt], filled: set[Buffer]) -> tuple[list[Stmt], list[Expr]]:
+def _read(ring: Ring, loop: Any, steps: list[Stmt], filled: set[Buffer]) -> tuple[list[Any], list[Stmt]]:
     """Waits before the first read and releases after the last. Also returns what must follow the loop."""
-    reading = [at for at, step in enumerate(steps) if any(buffer in filled for buffer, _ in accesses(step))]
+    reading = [at for at, step in enumerate(steps) if not filled.isdisjoint(touched(step))]
     first, last = reading[0], reading[-1]
-    if ops.MMA.matches(steps[first]):  # ptxas wants no branch between wgmma and its fence
-        first = max(at for at in range(first) if ops.MMA_BEGIN.matches(steps[at]))
+    if ops.Mma.matches(steps[first]):  # ptxas wants no branch between wgmma and its fence
+        first = max(at for at in range(first) if ops.MmaBegin.matches(steps[at]))
     release, after = seq(ring.release(STAGE)), []
-    if mmas := [at for at in reading if ops.MMA.matches(steps[at])]:  # they read until they are waited for
-        wait = next(at for at in range(mmas[-1], len(steps)) if ops.MMA_WAIT.matches(steps[at]))
-        last = max(last, wait)
-        if int(steps[wait].value.args[0]):
+    if mmas := [at for at in reading if ops.Mma.matches(steps[at])]:  # they read until they are waited for
+        ended = _end_of(steps, mmas[-1])
+        last = len(steps) - 1 if ended is None else max(last, ended)
+        if ended is None:
             release = when(loop.loop_var > 0, ring.release(PREVIOUS))
             after = [when(loop.extent > 0, ring.release(PREVIOUS))]
-    return [
-        *steps[:first],
-        seq(ring.wait_full()),
-        *steps[first : last + 1],
-        release,
-        *steps[last + 1 :],
-        ring.advance(),
-    ], after
+    inside = [ring.wait_full(), *steps[first : last + 1], release]
+    return [*steps[:first], *inside, *steps[last + 1 :], ring.advance()], after
+
+
+def _end_of(steps: list[Stmt], mma: int) -> int | None:
+    """The position of the wait by which that MMA has ended; None if it is in flight until the next turn."""
+    groups = 0
+    for at in range(mma, len(steps)):
+        groups += ops.MmaCommit.matches(steps[at])
+        if ops.MmaWait.matches(steps[at]) and ops.MmaWait.of(steps[at]).in_flight < groups:
+            return at
+    return None
 
 
 def _staged(buffer: Buffer, stages: int) -> Buffer:
     """A tensor copy can write to the start of any stage."""
     *outer, row = map(int, buffer.shape)
     unit = TMA_DESTINATION_ALIGNMENT // itemsize(buffer.dtype)
-    return shared(
-        buffer.name, [stages, *outer, row if prod(outer) > 1 else ceil_div(row, unit) * unit], buffer.dtype
-    )
+    row = row if prod(outer) > 1 else ceil_div(row, unit) * unit
+    return shared(buffer.name, [stages, *outer, row], buffer.dtype)

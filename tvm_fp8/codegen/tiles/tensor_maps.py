@@ -6,8 +6,8 @@ from tvm.script import tirx as T
 from ...hardware.formats import E2M1
 from ...ir import Buffer, Expr, Stmt, bits, cast, seq, unpacked_size
 from ...tensor_intrin.ops import ENCODE_FP6_MAP
+from ..layouts.shared import SharedLayout
 
-_SWIZZLE_MODES = {16: 0, 32: 1, 64: 2, 128: 3}  # by the bytes in a row of the box
 _L2_PROMOTION = 2  # 128 bytes
 _BY_BITS = {4: E2M1.dtype, 8: "uint8", 16: "uint16", 32: "uint32"}  # the engine only moves bits, and pads FP4
 
@@ -34,8 +34,10 @@ class TensorMaps:
             shape = [tirx.max(cast("int64", extent), cast("int64", 1)) for extent in list(buffer.shape)[::-1]]
             size = unpacked_size(buffer.dtype)
             strides, stride = [], cast("int64", size)
-            for extent in list(buffer.shape)[:0:-1]:
-                stride *= cast("int64", extent)
+            for axis in range(rank - 1, 0, -1):
+                stride *= cast("int64", buffer.shape[axis])
+                if buffer.strides:
+                    stride = cast("int64", buffer.strides[axis - 1]) * size
                 strides.append(stride if width >= 8 else stride * width // 8)
             box = [columns, rows, *[1] * rank][:rank]
             steps.append(tirx.Bind(var, T.tvm_stack_alloca("tensormap", 1)))
@@ -51,7 +53,7 @@ class TensorMaps:
                 *[1] * rank,
                 descriptor_dtype=_BY_BITS[width],
                 rank=rank,
-                swizzle=_SWIZZLE_MODES[columns * size] if rows > 1 else 0,
+                swizzle=SharedLayout(columns * size).mode if rows > 1 else 0,
                 l2_promotion=_L2_PROMOTION,
             )
             steps.append(encode)

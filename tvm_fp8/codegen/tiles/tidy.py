@@ -5,7 +5,6 @@ from typing import Any
 from tvm import tirx
 
 from ...ir import (
-    Buffer,
     Expr,
     Load,
     Stmt,
@@ -19,17 +18,20 @@ from ...ir import (
     substitute,
     when,
 )
-from ...tensor_intrin.ops import MMA_ASYNC
 from ...tensor_intrin.table import INSTRUCTIONS
 from . import marks
 from .kernel import Nest, analyzer_for, redirect, rewrite_loops, serial, with_body
-from .ops import target_of
+from .ops import AsyncMma
 
 _MOST_COPIED = 1024
 
 
-@tirx.transform.prim_func_pass(opt_level=0, name="fp8.TidyTiles")
-def tidy_tiles(func: Any, _mod: Any, _context: Any) -> Any:
+def tidy_tiles(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Here a tile is wider than its output, so TVM has cut the store short.
+
+    for fragment in 40:        for fragment in 128:
+      out = f(sum)        ->     if:; out = f(sum)
+    """
     return func.with_body(rewrite_loops(func.body, marks.TILE, _tidy))
 
 
@@ -67,10 +69,7 @@ def _with_static_extent(loop: Any, analyzer: Any) -> Stmt:
 
 def _widen_fragments(nest: Stmt) -> Stmt:
     """Cuts a store's columns into whole fragments: it may span several, or a small extent may shorten it."""
-    widths: dict[Buffer, int] = {}
-    for call in find(nest, tirx.Evaluate, MMA_ASYNC.matches):
-        name, accumulator, *_ = call.value.args
-        widths[target_of(accumulator).source] = INSTRUCTIONS[name.value].shape.n
+    widths = {mma.d.source: INSTRUCTIONS[mma.instruction].shape.n for mma in AsyncMma.within(nest)}
     fragments = [
         x
         for loop in find(nest, tirx.For)

@@ -4,9 +4,8 @@ from typing import Any
 
 from tvm import tirx
 
-from ....ir import Stmt, find, statements
+from ....ir import Call, Stmt, find, statements
 from ....tensor_intrin.ops import MMA_ASYNC, MMA_SYNC
-from ..kernel import calls
 from . import operands, registers
 from .outline import Outline, refuse, require
 
@@ -15,9 +14,13 @@ __all__ = ["refuse", "require", "verify_tiles"]
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.VerifyTiles")
 def verify_tiles(func: Any, _mod: Any, _context: Any) -> Any:
-    require(not calls(func.body, MMA_SYNC), (), "it mixes drained and asynchronous intrinsics; use one kind")
+    require(
+        not find(func.body, Call, MMA_SYNC.matches),
+        (),
+        "it mixes drained and asynchronous intrinsics; use one kind",
+    )
     for stmt in statements(func.body):
-        if calls(stmt, MMA_ASYNC):
+        if find(stmt, Call, MMA_ASYNC.matches):
             outline = Outline(stmt, func.attrs["target"])
             operands.check(outline)
             registers.check(outline)

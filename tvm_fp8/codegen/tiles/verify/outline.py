@@ -8,12 +8,11 @@ from tvm import tirx
 from ....errors import Error
 from ....hardware.targets import ARCHITECTURES, architecture
 from ....ir import Buffer, Stmt, find, statements, static
-from ....tensor_intrin import tcgen05
-from ....tensor_intrin.ops import MMA_ASYNC
 from ....tensor_intrin.table import INSTRUCTIONS
-from .. import budget, marks
-from ..kernel import MOST_CLUSTER, Nest, analyzer_for, calls
+from .. import marks
+from ..kernel import COMPUTE, HOMES, MOST_CLUSTER, Nest, analyzer_for
 from ..marks import CLUSTER, COPY, FRAGMENT, PING_PONG, STAGES, TILE, WARPGROUP
+from ..ops import AsyncMma
 
 _MOST_UNROLLED = 64
 _ORDER = (TILE, CLUSTER, STAGES, WARPGROUP)
@@ -38,7 +37,7 @@ def marked(loops: Any, mark: str) -> list[Any]:
 class Outline:
     def __init__(self, root: Stmt, target: Any) -> None:
         self.root, self.analyzer, self.loops = root, analyzer_for(root), find(root, tirx.For)
-        self.mmas: list[tuple[Path, Any]] = []
+        self.mmas: list[tuple[Path, AsyncMma]] = []
         self.copies: list[tuple[Path, Nest]] = []
         self.fragments: list[tuple[Path, Nest]] = []
         self.homes: dict[Buffer, Path] = {}  # where each buffer is allocated
@@ -46,13 +45,13 @@ class Outline:
         self._sort(root, ())
         self._check_tile_loops()
         self.k_loop = self._k_loop()
-        most_warpgroups = 1 if self.row.family == tcgen05.FAMILY else max(budget.REBALANCED)
+        home = HOMES[self.row.d.memory]
         self.extents = {
             CLUSTER: self._extent(CLUSTER, MOST_CLUSTER),
-            WARPGROUP: self._extent(WARPGROUP, most_warpgroups),
+            WARPGROUP: self._extent(WARPGROUP, home.most_warpgroups),
         }
         if marks.value(self.k_loop, PING_PONG, 0):
-            alone = self.extents[WARPGROUP] == 1 and self.row.family != tcgen05.FAMILY
+            alone = self.extents[WARPGROUP] == 1 and home.issuer == COMPUTE
             require(alone, (self.k_loop,), f'"{PING_PONG}" goes with wgmma, and tiles of one warpgroup')
         for path, _ in (*self.mmas, *self.fragments):
             self._check_order(path)
@@ -65,11 +64,11 @@ class Outline:
             )
 
     def _find_instruction(self, target: Any) -> None:
-        found, machine = calls(self.root, MMA_ASYNC), architecture(target)
-        path = tuple(loop for loop in self.loops[::-1] if calls(loop, MMA_ASYNC))
-        variants = sorted({call.args[0].value + ("_swapped" if int(call.args[4]) else "") for call in found})
+        found, machine = AsyncMma.within(self.root), architecture(target)
+        path = tuple(loop for loop in self.loops[::-1] if AsyncMma.within(loop))
+        variants = sorted({mma.instruction + ("_swapped" if mma.swapped else "") for mma in found})
         require(len(variants) == 1, path, f"a kernel uses one instruction, not {' and '.join(variants)}")
-        self.row, self.swapped = INSTRUCTIONS[found[0].args[0].value], bool(int(found[0].args[4]))
+        self.row, self.swapped = INSTRUCTIONS[found[0].instruction], found[0].swapped
         able = ", ".join(name for name, x in ARCHITECTURES.items() if x.has(self.row.needs))
         rule = f"{machine.name} has no {self.row.name}; compile for {able}"
         require(machine.has(self.row.needs), path, rule)
@@ -78,8 +77,8 @@ class Outline:
         for stmt in statements(body):
             if isinstance(stmt, tirx.AllocBuffer):
                 self.homes[stmt.buffer] = path
-            elif MMA_ASYNC.matches(stmt):
-                self.mmas.append((path, stmt.value))
+            elif AsyncMma.matches(stmt):
+                self.mmas.append((path, AsyncMma.of(stmt)))
             elif mark := next((x for x in (COPY, FRAGMENT) if marks.has(stmt, x)), None):
                 nest = Nest.parse(stmt, mark)
                 if nest is None or any(static(loop.extent) is None for loop in nest.loops):

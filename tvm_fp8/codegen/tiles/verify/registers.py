@@ -9,7 +9,7 @@ from ....ir import Buffer, Expr, Load, dtype_of, find, is_zero, itemsize, oversh
 from ....tensor_intrin import tcgen05
 from ..kernel import COLUMN_GROUP, Nest, accesses
 from ..marks import CLUSTER, STAGES, TILE, WARPGROUP
-from ..ops import target_of
+from ..ops import AsyncMma
 from .outline import Outline, Path, marked, require
 
 Step = tuple[int | None, ...] | None
@@ -26,8 +26,8 @@ class _Layout(NamedTuple):
 
 def check(outline: Outline) -> None:
     checker = _Checker(outline)
-    for path, call in outline.mmas:
-        checker.mma(path, call)
+    for path, mma in outline.mmas:
+        checker.mma(path, mma)
     for path, nest in outline.fragments:
         checker.fragment(path, nest)
 
@@ -38,8 +38,8 @@ class _Checker:
         self.layouts: dict[Buffer, _Layout] = {}
         self.origin = {loop.loop_var: 0 for loop in outline.loops}
 
-    def mma(self, path: Path, call: Any) -> None:
-        d, *operands = (target_of(x) for x in call.args[1:4])
+    def mma(self, path: Path, mma: AsyncMma) -> None:
+        d, operands = mma.d, mma.operands
         axes = [len(d.indices) - 2, len(d.indices) - 1]
         self.layout(
             path, d.source, list(d.indices), axes[::-1] if self.outline.swapped else axes, self.shape.n

@@ -1,7 +1,4 @@
-"""Makes the kernel persistent: a grid that fills the GPU once, whose clusters take the tiles in turn.
-
-Its launch also overlaps the end of the previous kernel: each role waits for that only when it must.
-"""
+"""The tile scheduler: which tiles each cluster of a persistent grid computes, and in what order."""
 
 from functools import reduce
 from operator import mul
@@ -12,45 +9,45 @@ from tvm import tirx
 
 from ...ir import Buffer, Expr, Stmt, cast, find, like, seq, statements, static, uses
 from . import budget, marks, ops
-from .kernel import (
-    LOAD,
-    SETUP,
-    Kernel,
-    calls,
-    in_role,
-    registers,
-    rewrite_calls,
-    rewrite_loops,
-    role_of,
-    serial,
-)
+from .kernel import LOAD, SETUP, Kernel, in_role, registers, rewrite_loops, role_of, serial
 
 
 def make_persistent(kernel: Kernel) -> Kernel:
-    walk = _Walk(kernel)
+    """A grid that fills the GPU once takes the tiles in turn.
+
+    Its launch also overlaps the end of the previous kernel: each role waits for that only when it must.
+
+        load:                           for cluster in grid:
+          for tile:                ->     load:; wait_for_grid(); start_next_grid()
+            load_tile(a, k_full)            while tiles are left:; load_tile(a, k_full)
+    """
+    scheduler = TileScheduler(kernel)
     roles = []
     for stmt in statements(kernel.body):
         role = role_of(stmt)
-        start = [] if role == SETUP else [ops.WAIT_FOR_GRID()]
+        start: list[Any] = [] if role == SETUP else [ops.WaitForGrid()]
         if role == LOAD:
-            start = [*walk.prefetch(stmt), *start, ops.START_NEXT_GRID()]
-        body = rewrite_calls(stmt.body, ops.PREFETCH_TILE, lambda *_: seq())
-        roles.append(in_role(role, *start, rewrite_loops(body, marks.TILE, walk.loop)))
-    return kernel.changed(serial(walk.cluster, walk.clusters, seq(*roles), {marks.GRID: 1}), walk.cells)
+            start = [*scheduler.prefetch(stmt), *start, ops.StartNextGrid()]
+        body = ops.PrefetchTile.rewrite(stmt.body, lambda _: seq())
+        roles.append(in_role(role, *start, rewrite_loops(body, marks.TILE, scheduler.loop)))
+    return kernel.changed(
+        serial(scheduler.cluster, scheduler.clusters, seq(*roles), {marks.GRID: 1}), scheduler.cells
+    )
 
 
-class _Walk:
+class TileScheduler:
+    """Clusters take the tiles in turn. Blocks that split K have one tile each: their exchange has no ring."""
+
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.cluster = tirx.Var("cluster", "int32")
         self.cells: list[Buffer] = []
         self.tiles = list({x.loop_var: x for x in kernel.loops(marks.TILE)}.values())
         self.bounds = [bind.var for bind in find(kernel.body, tirx.Bind)]
-        self.one_each = bool(calls(kernel.body, ops.SEND))  # the exchange is not pipelined
         # Where data limits a loop, its extent is min(that limit, the most tiles).
         most = _count([x.extent.b if uses(x.extent, *self.bounds) else x.extent for x in self.tiles])
         resident = budget.resident_clusters(kernel.multiprocessors, kernel.cluster)
-        self.clusters = tvm.sym.Analyzer().simplify(most if self.one_each else tirx.min(most, resident))
+        self.clusters = tvm.sym.Analyzer().simplify(most if kernel.split_k else tirx.min(most, resident))
 
     def loop(self, outer: Any) -> Stmt:
         """Tiles are numbered across groups. Where data sizes the groups, each is counted as it is reached."""
@@ -98,11 +95,11 @@ class _Walk:
 
     def prefetch(self, role: Stmt) -> list[Stmt]:
         """The first K tiles may start towards L2 early: L2 is coherent, so that reads nothing stale."""
-        loads = calls(role, ops.PREFETCH_TILE)
+        loads = ops.PrefetchTile.within(role)
         if self.bounds or not loads:
             return []
         (k_loop,) = find(role, tirx.For, lambda x: marks.STAGES in x.annotations)
-        depth = tirx.min(k_loop.extent, like(k_loop.extent, loads[0].args[0]))
+        depth = tirx.min(k_loop.extent, like(k_loop.extent, loads[0].k_tiles))
         return [
             *self.place(self.tiles, self.cluster),
             serial(k_loop.loop_var, depth, seq(*loads), {"disable_unroll": True}),

@@ -1,0 +1,1 @@
+"""Where a tile's elements lie in shared memory, on both routes. `FragmentLayout` says so for registers."""

@@ -1,0 +1,72 @@
+"""Orders wgmma against the threads that own its registers: fences, commits and waits."""
+
+from itertools import groupby
+
+from tvm import tirx
+
+from ...ir import Buffer, Load, Stmt, find, seq, statements, static
+from ...tensor_intrin.asynchronous import SHARED
+from ..tiles import ops
+from ..tiles.kernel import COMPUTE, Kernel, role_of, with_body
+from ..tiles.step import touched
+from ..tiles.sums import accumulators, fold_zeroing, pin, used_by_threads
+
+
+def place_waits(kernel: Kernel) -> Kernel:
+    """Waits for each group of MMAs just before the first use of what it writes.
+
+    What the K loop never reads stays in flight into the next K tile, and is waited for after the loop.
+
+        partial = 0                  mma_begin(); mma(partial, a, b); mma_commit()
+        mma(partial, a, b)      ->   mma_wait(0)
+        sum = f(sum, partial)        sum = f(sum, partial)
+    """
+
+    def around(before: list[Stmt], loop: Stmt, after: list[Stmt]) -> list[Stmt]:
+        steps = statements(loop.body)
+        used = used_by_threads(steps)
+        carried = [piece for piece in accumulators(steps) if piece not in used]
+        if not used and static(loop.extent):
+            before, steps = fold_zeroing(before, steps, loop.loop_var > 0)
+        body, flying = _ordered(steps, used)
+        if not flying:
+            return [*before, with_body(loop, seq(*body)), *after]
+        # This K tile's MMAs stay in flight while the next one's are started.
+        loop, pins = with_body(loop, seq(*body, ops.MmaWait(flying))), [*map(pin, carried)]
+        return [*before, *pins, loop, ops.MmaWait(0).stmt(), *pins, *after]
+
+    return kernel.around_k_loop(around)
+
+
+def _ordered(steps: list[Stmt], used: set[Buffer]) -> tuple[list[Stmt], int]:
+    """The steps of a K tile with their waits, and how many groups of MMAs are in flight at its end."""
+    done: list[Stmt] = []
+    flying: list[list[Buffer]] = []  # for each group, oldest first: what it writes that the threads use
+
+    def wait_for(buffers: set[Buffer]) -> None:
+        ended = max((at + 1 for at, group in enumerate(flying) if buffers.intersection(group)), default=0)
+        if ended:
+            pieces = dict.fromkeys(piece for group in flying[:ended] for piece in group)
+            del flying[:ended]
+            done.extend([ops.MmaWait(len(flying)).stmt(), *map(pin, pieces)])
+
+    for is_mma, run in groupby(steps, ops.Mma.matches):
+        if not is_mma:
+            for step in run:
+                wait_for(touched(step))
+                done.append(step)
+            continue
+        done[:], mmas = fold_zeroing(done, list(run), False)
+        # Loads of scales go behind the first MMAs, where nothing waits for them.
+        loads = [] if any(map(ops.Mma.matches, done)) else [*filter(_only_loads, done)]
+        done[:] = [step for step in done if step not in loads]
+        flying.append([piece for piece in accumulators(mmas) if piece in used])
+        done.extend(statements(seq(*map(pin, flying[-1]), ops.MmaBegin(), *mmas, ops.MmaCommit(), *loads)))
+    wait_for(used)  # the next K tile touches them
+    return done, len(flying)
+
+
+def _only_loads(step: Stmt) -> bool:
+    stores = find(step, tirx.BufferStore)
+    from_shared = all(isinstance(x.value, Load) and x.value.source.scope() == SHARED for x in stores)
+    return role_of(step) == COMPUTE and bool(stores) and from_shared
