@@ -1,6 +1,11 @@
-"""The (N, K) of a transformer's linear layers, from its Hugging Face config.json."""
+"""The (N, K) of a transformer's linear layers, from its Hugging Face config.json.
+
+Where transformers knows the model, they come from the model itself. Otherwise the usual fields tell.
+"""
 
 import json
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +18,7 @@ _SYNONYMS = {
     "num_attention_heads": ("n_head", "n_heads"),
     "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
     "num_experts": ("n_routed_experts", "num_local_experts"),
+    "num_experts_per_tok": ("top_k_experts", "moe_topk", "moe_top_k", "moe_k", "num_selected_experts"),
 }
 # Models whose feed-forward layer has no gate. Its width is four times the hidden size, unless they say.
 _UNGATED = (
@@ -36,6 +42,10 @@ class Model:
             raise Error(f"{self.path} is not a model's config.json, which holds one JSON object")
         inner: Any = next((whole[key] for key in _LANGUAGE_MODELS if isinstance(whole.get(key), dict)), {})
         self.fields = whole | inner
+        self.built = self._built(whole, inner)
+        if self.built:
+            self.fields = self.built.fields | self.fields
+            self.fields["num_experts_per_tok"] = self.size("num_experts_per_tok", 0) or 1
 
     @property
     def has_block_scales(self) -> bool:
@@ -44,6 +54,8 @@ class Model:
 
     def layers(self) -> dict[str, tuple[int, int]]:
         """Projections that share an input are fused, as serving engines do. The vocabulary's is left out."""
+        if self.built:
+            return dict(self.built.dense)
         hidden = self.size("hidden_size")
         layers = self._latent_attention(hidden) if self.size("kv_lora_rank", 0) else self._attention(hidden)
         gated = self.fields.get("model_type") not in _UNGATED
@@ -63,6 +75,8 @@ class Model:
 
     def experts(self) -> tuple[int, dict[str, tuple[int, int]]]:
         """How many routed experts a layer has, and each one's projections."""
+        if self.built:
+            return self.built.count, {f"experts' {name}": x for name, x in self.built.experts.items()}
         if (count := self.size("num_experts", 0)) <= 1:
             return 0, {}
         hidden, width = self.size("hidden_size"), self.size("moe_intermediate_size", 0)
@@ -81,6 +95,21 @@ class Model:
                 f"{name} in {self.path} is {value!r}, not a positive whole number: fix it, or {_INSTEAD}"
             )
         return int(value)
+
+    def _built(self, *configs: dict[str, Any]) -> Any:
+        if not (find_spec("torch") and find_spec("transformers")):
+            return None
+        from . import meta_model
+
+        try:
+            return next((meta_model.layers_of(x) for x in configs if meta_model.knows(x)), None)
+        except Exception as error:  # a model's code raises what it pleases
+            reason = " ".join(str(error).split())
+            print(
+                f"transformers cannot build {self.path} ({reason}); its fields are read instead",
+                file=sys.stderr,
+            )
+            return None
 
     def _attention(self, hidden: int) -> dict[str, tuple[int, int]]:
         heads = self.size("num_attention_heads")
