@@ -34,6 +34,7 @@ def tiny_config(kind, **fields):
     experts = {
         "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 128},
         "mixtral": {"num_local_experts": 4, "intermediate_size": 128},
+        "granitemoe": {"num_local_experts": 4, "intermediate_size": 128},
         "gpt_oss": {"num_local_experts": 4},
     }
     sizes |= experts[kind] | {"num_experts_per_tok": 2} if kind in experts else {}

@@ -137,19 +137,11 @@ def test_a_deeper_checkpoint_is_refused():
         fp8.load(tiny("llama"), tiny("llama", num_hidden_layers=2).state_dict())
 
 
-CONVERTED = pytest.mark.parametrize(
-    ("kind", "block"),
-    [
-        ("llama", (128, 128)),
-        ("llama", (1, -1)),
-        ("llama", None),
-        ("qwen3_moe", (128, 128)),
-        ("mixtral", (1, -1)),
-    ],
-)
+CONVERTED = [("llama", (128, 128)), ("llama", (1, -1)), ("llama", None), ("qwen3_moe", (128, 128))]
+CONVERTED += [("mixtral", (1, -1))]
 
 
-@CONVERTED
+@pytest.mark.parametrize(("kind", "block"), [*CONVERTED, ("granitemoe", (128, 128)), ("gpt_oss", (128, 128))])
 def test_a_saved_model_loads_again(tmp_path, kind, block):
     model = fp8.convert(tiny(kind, tie_word_embeddings=True), block)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
@@ -158,7 +150,7 @@ def test_a_saved_model_loads_again(tmp_path, kind, block):
     assert torch.equal(again(TOKENS).logits, model(TOKENS).logits)
 
 
-@CONVERTED
+@pytest.mark.parametrize(("kind", "block"), CONVERTED)
 def test_a_saved_model_loads_in_transformers(tmp_path, kind, block):
     pytest.importorskip("accelerate")
     model = fp8.convert(tiny(kind), block, skip=["lm_head", "o_proj"])

@@ -18,6 +18,8 @@ from . import experts
 from .layers import Quantized, float_weight
 from .pretrained import stacks_experts
 
+_SCALE = "_scale_inv"
+
 
 def describe(model: Any) -> None:
     if layers := {name: x for name, x in model.named_modules() if isinstance(x, Quantized)}:
@@ -59,31 +61,31 @@ def _quantization_config(model: Any, layers: dict[str, Any]) -> dict[str, Any]:
 
 def _saving_rules(model: Any, layers: dict[str, Any]) -> list[Any]:
     """transformers saves by reversing the rules that it loads by, and they know nothing of scales."""
-    if (rules := vars(model).get("_weight_conversions")) is None:
-        rules = [
-            x
-            for x in get_model_conversion_mapping(model, add_legacy=False)
-            if not isinstance(x, PrefixChange)
-        ]
+    rules = get_model_conversion_mapping(model, add_legacy=False)
     keys = [f"{name}.{weight}" for name, layer in layers.items() for weight in layer.scaled_weights()]
-    kept, added = [], [WeightRenaming("weight_scale_inv", "weight_scale(?!_inv)")]
+    kept, added = [], []
     for rule in rules:
-        if any("_scale_inv" in pattern for pattern in rule.source_patterns):  # from an earlier call
-            continue
         if stacks_experts(rule):
-            patterns = rule._original_source_patterns, rule._original_target_patterns
-            scales = WeightConverter(
-                *([x.rstrip("$") + "_scale_inv" for x in side] for side in patterns),
-                [_Stack(0), *rule.operations[1:]],
-            )
-            scales.scope_prefix, scales.base_model_prefix = rule.scope_prefix, rule.base_model_prefix
-            added.append(scales)
-        elif isinstance(rule, WeightConverter):
-            undo = rule.reverse_transform()
-            if any(undo.rename_source_key(key)[1] for key in keys):  # it would part values from their scales
-                continue
+            added.append(_for_scales(rule))
+        elif isinstance(rule, PrefixChange) or _parts_from_scales(rule, keys):
+            continue  # both loaders take the model's own keys too
         kept.append(rule)
-    return kept + added  # the last are tried first
+    return [*kept, *added, WeightRenaming("weight_scale_inv", "weight_scale(?!_inv)")]  # the last comes first
+
+
+def _parts_from_scales(rule: Any, keys: list[str]) -> bool:
+    """Whether it would rearrange one of these weights, or rename it and not its scales."""
+    rename = rule.reverse_transform().rename_source_key
+    changed = [key for key in keys if rename(key)[1]]
+    return any(isinstance(rule, WeightConverter) or not rename(key + _SCALE)[1] for key in changed)
+
+
+def _for_scales(rule: Any) -> WeightConverter:
+    sides = rule._original_source_patterns, rule._original_target_patterns
+    sources, targets = ([x.rstrip("$") + _SCALE for x in side] for side in sides)
+    twin = WeightConverter(sources, targets, [_Stack(0), *rule.operations[1:]])
+    twin.scope_prefix, twin.base_model_prefix = rule.scope_prefix, rule.base_model_prefix
+    return twin
 
 
 class _Stack(MergeModulelist):
