@@ -4,7 +4,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-import tvm_fp8
 from tests.support.narrow_floats import (
     CPU,
     DTYPES,
@@ -12,9 +11,9 @@ from tests.support.narrow_floats import (
     E4M3_FNUZ,
     E5M2,
     E5M2_FNUZ,
-    E8M0,
     LEGALIZED,
     NATIVE,
+    OTHER_DTYPES,
     assert_same,
     cast_to,
     codes,
@@ -139,6 +138,15 @@ def test_faults_met_in_other_stacks(backend):
     assert [result.view("uint8")[6:].tolist() for result in fnuz] == [[0x80, 0x00]] * 2
 
 
-def test_a_format_outside_the_table_is_refused():
-    with pytest.raises(tvm_fp8.Error, match=r"float8_e3m4 is not supported: use one of float8_e4m3fn"):
-        CPU.map([cast_to("float8_e3m4")], codes(E8M0))
+@everywhere
+@pytest.mark.parametrize("dtype", OTHER_DTYPES)
+def test_the_formats_that_no_gpu_converts(backend, dtype):
+    x = codes(dtype)
+    widened, square = backend.map([cast_to("float32"), lambda a: a * a], x)
+    assert_same(widened, x.astype("float32"))
+    assert_same(square, narrowed(wide(x) ** 2, dtype))
+    halves = codes("float16")
+    saturated, overflowed = backend.map([cast_to(dtype), lambda a: unsaturated_cast(dtype, a)], halves)
+    assert_same(saturated, narrowed(halves, dtype))
+    with np.errstate(all="ignore"):
+        assert_same(overflowed, halves.astype("float32").astype(dtype))

@@ -20,7 +20,7 @@ from tvm_fp8.legalize import forced, pack, software, unpack
 from tvm_fp8.legalize.storage import legalize_storage
 from tvm_fp8.legalize.values import concatenate, convert
 
-DTYPES = list(FORMATS)
+DTYPES, OTHER_DTYPES = list(FORMATS)[:8], list(FORMATS)[8:]  # no GPU converts the others
 SUB_BYTE = [dtype for dtype in DTYPES if not dtype.startswith("float8")]
 E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E8M0, E3M2, E2M3, E2M1 = DTYPES
 LANES = (1, 2, 4, 8, 16)

@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from ..ir import Call, Expr, dtype_of, op_name, rewrite
+from ..ir import Call, Expr, dtype_of, like, op_name, rewrite
 from ..legalize.support import target_of
 from ..legalize.values import (
     bits_of,
@@ -30,10 +30,14 @@ def shuffle_words(func: tirx.PrimFunc) -> tirx.PrimFunc:
     shuffle(x: e4m3, lane)     ->     reinterpret(e4m3, uint8(shuffle(uint32(reinterpret(uint8, x)), lane)))
     """
 
+    on_amd = target_of(func).kind.name == "rocm"
+
     def rule(call: Call) -> Expr:
+        if on_amd and op_name(call) == "tirx.tvm_warp_shuffle_xor":
+            call = _by_lane(call)
         if op_name(call) not in _SHUFFLES or dtype_of(call) in ("float32", "int32", "uint32"):
             return call
-        if not format_of(call) and target_of(func).kind.name != "rocm":
+        if not format_of(call) and not on_amd:
             return call
         mask, value, *rest = call.args
         element, lanes = element_of(value), lanes_of(value)
@@ -51,3 +55,13 @@ def shuffle_words(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return reinterpret(dtype_of(value), let(reinterpret(vector("uint32", words), value), moved))
 
     return func.with_body(rewrite(func.body, Call, rule))
+
+
+def _by_lane(butterfly: Call) -> Call:
+    """TVM has no butterfly shuffle for AMD. `mbcnt` counts the lanes below this one."""
+    mask, value, flipped, width, warp_size = butterfly.args
+    lane = tirx.const(0, "int32")
+    for half in ("lo", "hi"):
+        lane = tirx.call_llvm_pure_intrin("int32", f"llvm.amdgcn.mbcnt.{half}", -1, lane)
+    source = (lane ^ like(lane, flipped)) & like(lane, width - 1)
+    return Call("tirx.tvm_warp_shuffle", [mask, value, source, width, warp_size], ret_ty=butterfly.ty)

@@ -83,6 +83,12 @@ E8M0 = Format("float8_e8m0fnu", "ue8m0", 8, 0, 127, Specials.ALL_ONES, signed=Fa
 E3M2 = Format("float6_e3m2fn", "e3m2", 3, 2, 3, Specials.NONE)
 E2M3 = Format("float6_e2m3fn", "e2m3", 2, 3, 1, Specials.NONE)
 E2M1 = Format("float4_e2m1fn", "e2m1", 2, 1, 1, Specials.NONE)
+# No supported GPU has instructions for these.
+_OTHERS = (
+    Format("float8_e3m4", "e3m4", 3, 4, 3, Specials.IEEE),
+    Format("float8_e4m3", "e4m3ieee", 4, 3, 7, Specials.IEEE),
+    Format("float8_e4m3b11fnuz", "e4m3b11fnuz", 4, 3, 11, Specials.NEGATIVE_ZERO),
+)
 
-FORMATS = {f.dtype: f for f in (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E8M0, E3M2, E2M3, E2M1)}
+FORMATS = {f.dtype: f for f in (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E8M0, E3M2, E2M3, E2M1, *_OTHERS)}
 SUB_BYTE = tuple(dtype for dtype, fmt in FORMATS.items() if fmt.bits < 8)

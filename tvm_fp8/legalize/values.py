@@ -8,14 +8,12 @@ import tvm
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
-from ..errors import Error
 from ..hardware.formats import FORMATS, Format
 from ..ir import Call, Expr, Var, ceil_div, dtype_of, find, op_name
 
 REINTERPRET = "tirx.reinterpret"
 IF_THEN_ELSE = op_name(tirx.if_then_else(Var("c", "bool"), 0, 1))
 ADDRESS_OF = "tirx.address_of"
-NARROW_PREFIXES = ("float8_", "float6_", "float4_")
 
 
 @functools.cache
@@ -68,10 +66,7 @@ def elements_in(root: Any) -> set[str]:
 
 
 def formats_in(root: Any) -> set[Format]:
-    narrow = {element for element in elements_in(root) if element.startswith(NARROW_PREFIXES)}
-    if unknown := narrow - FORMATS.keys():
-        raise Error(f"{min(unknown)} is not supported: use one of {', '.join(FORMATS)}")
-    return {FORMATS[element] for element in narrow}
+    return {FORMATS[element] for element in elements_in(root) & FORMATS.keys()}
 
 
 def convert(element: str, value: Expr) -> Expr:

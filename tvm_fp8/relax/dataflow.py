@@ -66,6 +66,21 @@ def rewrite_blocks(
     return mutator.builder_.get(), function
 
 
+def rewrite_calls(mod: tvm.IRModule, rule: Callable[[relax.BlockBuilder, Any], Expr]) -> tvm.IRModule:
+    """`rule` gives what replaces a call of an op. It may emit bindings, and add functions."""
+
+    @relax.expr_functor.mutator
+    class Mutator(relax.PyExprMutator):
+        def visit_call_(self, call: Any) -> Expr:
+            call = self.visit_expr_post_order(call)
+            return rule(self.builder_, call) if isinstance(call.op, tvm.ir.Op) else call
+
+    mutator = Mutator(mod)
+    for name, function in functions(mod):
+        mutator.builder_.update_func(name, mutator.visit_expr(function))
+    return mutator.builder_.get()
+
+
 def in_dataflow(mod: tvm.IRModule) -> tvm.IRModule:
     """A copy whose pure bindings all lie in dataflow blocks, with no aliases and nothing dead."""
     t = relax.transform

@@ -23,8 +23,19 @@ from ..ops.operands import FNUZ
 from ..records import lookup
 from ..schedule.blockwise import MOST_ELEMENTS
 from . import kernels, patterns
-from .dataflow import Constant, Dataflow, constant, dtype_of, functions, in_dataflow, rewrite_blocks, shape_of
+from .dataflow import (
+    Constant,
+    Dataflow,
+    constant,
+    dtype_of,
+    functions,
+    in_dataflow,
+    rewrite_blocks,
+    rewrite_calls,
+    shape_of,
+)
 from .linears import linear_arguments
+from .narrow_ops import spell_dequantize, spell_quantize
 from .patterns import Broadcast
 
 
@@ -44,9 +55,11 @@ class FuseMatmuls:
 
 def fuse(mod: tvm.IRModule, target: Target, sources: lookup.Sources) -> tvm.IRModule:
     mod, plans = in_dataflow(mod), dict[Any, Any]()
+    mod = rewrite_calls(mod, spell_quantize)  # so that it can be an epilogue
     for name, function in functions(mod):
         mod, function = rewrite_blocks(mod, function, _Fuser(target, sources, function.attrs, plans).rewrite)
         mod[name] = function
+    mod = rewrite_calls(mod, spell_dequantize)  # those that no matmul took as a scale
     # TVM bug: FoldConstant computes with TVM's own FP8 conversions, which are wrong. So we fold first.
     with overrides.callback("tirx.build", _build_for_folding):
         return relax.transform.FoldConstant()(mod)

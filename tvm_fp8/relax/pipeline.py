@@ -22,6 +22,7 @@ from ..match.normalize import normalize
 from ..match.refusal import refuse_slow_matmuls
 from ..records import lookup
 from .fusion import fuse
+from .narrow_ops import allocate_bytes
 
 _STOCK = {"llvm": cpu_generic.pipeline, "cuda": cuda.pipeline, "rocm": rocm.pipeline}
 
@@ -59,6 +60,7 @@ def scheduled(mod: tvm.IRModule, target: Target, sources: lookup.Sources = looku
         dlight.ApplyDefaultSchedule(rule),
         *(stock.legalize_passes(target)[-1:] if target.kind.name != "llvm" else []),  # dlight's own rules
         *stock.dataflow_lower_passes(target),
+        allocate_bytes,
         *stock.finalize_passes(target),
     ]
     with target:

@@ -271,6 +271,9 @@ class _Splitter:
             return Call(REINTERPRET, [self._hold(value.args[0])], ret_ty=value.ty)
         if isinstance(value, Var | Constant) or _source_of(value):
             return value
+        # TVM bug: its analyzer carries an integer's range through a cast to float, and aborts at a division.
+        if "float" in element_of(value) and find(value, tirx.Cast, lambda x: "int" in element_of(x.value)):
+            value = opaque(value)
         self.prelude.append((Var("v", value.ty), value))
         return self.prelude[-1][0]
 
