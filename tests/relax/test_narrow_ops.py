@@ -91,8 +91,9 @@ def test_results_and_temporaries_of_less_than_a_byte(backend, dtype, shape):
     assert_same(run(backend, lambda x: x.astype(dtype), x), narrowed(x, dtype))
 
     def through_memory(x):
-        q = relax.op.builtin.stop_lift_params(x.astype(dtype))
-        return relax.op.builtin.stop_lift_params(q.astype(F32) * relax.const(2.0)) + q.astype(F32)
+        q = x.astype(dtype)
+        return relax.op.max(q.astype(F32), 1, keepdims=True) + relax.op.flip(q, 1).astype(F32)
 
     actual = run(backend, through_memory, x, types=[((Var("m", "int64"), shape[1]), F32)])
-    assert_same(actual, narrowed(x, dtype).astype(F32) * 3)
+    rounded = narrowed(x, dtype).astype(F32)
+    assert_same(actual, rounded.max(1, keepdims=True) + rounded[:, ::-1])

@@ -12,6 +12,7 @@ from ..legalize.temporaries import spill_lets
 from ..legalize.values import formats_in
 from .conversions import convert_natively
 from .cuda import conversions as cuda
+from .cuda.native import with_native_types
 from .cuda.parentheses import parenthesize
 from .cuda.vectors import split_vectors
 from .rocm import conversions as rocm
@@ -60,8 +61,10 @@ def _lower(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return func
     func, target = pack_sub_byte(func), target_of(func)
     if target.kind.name == "cuda":
-        native = native_formats(target)
-        func = convert_natively(cuda.use_halves(cuda.divide_exactly(func), native), native, cuda)
+        func, native = cuda.divide_exactly(func), native_formats(target)
+        if (typed := with_native_types(func, native)) is not None:
+            return parenthesize(typed)
+        func = convert_natively(cuda.use_halves(func, native), native, cuda)
         func = legalize_storage(split_vectors(func, emulated), emulated)
         return parenthesize(_apply(tirx.transform.ConvertSSA(), func))
     if target.kind.name == "rocm":

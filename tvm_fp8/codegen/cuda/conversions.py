@@ -58,7 +58,7 @@ def use_halves(func: tirx.PrimFunc, formats: Collection[Format]) -> tirx.PrimFun
 
     def rule(cast: tirx.Cast) -> Expr:
         fmt, value = format_of(cast), bare(cast.value)
-        source = _widened(value)
+        source = widened(value)
         origin = None if source is None else format_of(source)
         if element_of(cast) == "float16" and origin and origin in formats:
             halves = by_pairs(lambda codes: _lanes(_to_halves(origin, joined(codes))), to_bits(source))
@@ -69,7 +69,7 @@ def use_halves(func: tirx.PrimFunc, formats: Collection[Format]) -> tirx.PrimFun
             return from_bits(
                 fmt.dtype, by_pairs(lambda pair: _from_halves(fmt, _word(pair)), to_bits(source))
             )
-        operands = [_widened(bare(x)) for x in (value.a, value.b)] if type(value) in _HALF2 else [None]
+        operands = [widened(bare(x)) for x in (value.a, value.b)] if type(value) in _HALF2 else [None]
         if any(operand is None or format_of(operand) != fmt for operand in operands):
             return cast
         codes = by_pairs(lambda *pairs: _compute(fmt, _HALF2[type(value)], pairs), *map(to_bits, operands))
@@ -90,10 +90,10 @@ def divide_exactly(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(rewrite(func.body, tirx.Cast, rule))
 
 
-def _widened(value: Expr) -> Expr | None:
+def widened(value: Expr) -> Expr | None:
     """What a float32 was cast from."""
     if isinstance(value, tirx.Broadcast):
-        source = _widened(bare(value.value))
+        source = widened(bare(value.value))
         return None if source is None else splat(source, lanes_of(value))
     return value.value if isinstance(value, tirx.Cast) and element_of(value) == "float32" else None
 

@@ -20,6 +20,12 @@ _PRELUDE = """#include <cuda/std/cstdint>
 #define INFINITY __int_as_float(0x7f800000)
 #endif
 """
+# All that TVM's `half4` needs of <type_traits>.
+_IS_SAME = """namespace std {
+template <class A, class B> constexpr bool is_same_v = false;
+template <class A> constexpr bool is_same_v<A, A> = true;
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,9 @@ def compile_source(source: str, arch: str) -> Binary:
 def _without_unused_traits(source: str) -> str:
     """TVM always includes <type_traits>, which takes longer to compile than a GEMM does."""
     lean = re.sub(r"#include <cuda/std/type_traits>\s*namespace std \{[^}]*\}", "", source, count=1)
-    return source if re.search(r"std::(?!u?int\d+_t)", lean) else lean
+    if re.search(r"std::(?!u?int\d+_t|is_same_v\b)", lean):
+        return source
+    return _IS_SAME + lean if "std::is_same_v" in lean and lean != source else lean
 
 
 def _nvrtc() -> Any:
