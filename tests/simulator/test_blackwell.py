@@ -11,8 +11,8 @@ from tests.support.gemm_oracle import E4M3, assert_equal, poison, product, round
 from tests.support.simulated import CHECKS, Simulation, lowered, with_multiprocessors
 from tests.support.tile_cases import ROWS, problem, spec
 from tvm_fp8.codegen.sm100 import tcgen05
-from tvm_fp8.codegen.tiles import emit
-from tvm_fp8.ir import find, op_name, rewrite, seq
+from tvm_fp8.codegen.tiles import activations
+from tvm_fp8.ir import Call, find, op_name, rewrite, seq
 
 pytestmark = pytest.mark.simulator
 
@@ -52,13 +52,15 @@ def test_every_code(name):
     assert_equal(out, product(a, b))
 
 
+def plain_sigmoid(call):
+    """The simulator takes no inline CUDA."""
+    return 1 / (1 + tirx.exp(-call.args[0])) if op_name(call).endswith(".sigmoid") else call
+
+
 def test_a_gate_and_its_quantizer(monkeypatch):
     """Two accumulators share a slot of tensor memory, and each row's amax crosses lanes."""
 
-    def plain_sigmoid(call):  # the simulator takes no inline CUDA
-        return 1 / (1 + tirx.exp(-call.args[0])) if op_name(call).endswith(".sigmoid") else call
-
-    monkeypatch.setattr(emit, "_branch_free_sigmoid", plain_sigmoid)
+    monkeypatch.setattr(activations, "approximated", lambda body: rewrite(body, Call, plain_sigmoid))
     gemm = spec(n=512, out_dtype=E4M3, swiglu=True, **ROWS)
     func = lowered(scheduled(gemm, replace(SMALL, n=128)).mod, with_multiprocessors(BLACKWELL, 2))
     inputs, sums = problem(gemm, 200)

@@ -7,7 +7,7 @@ from tvm import s_tir
 import tvm_fp8
 from tests.support.gemm_oracle import E4M3, E5M2
 from tests.support.tile_cases import BLOCKS, FAST, ROWS, spec
-from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
+from tvm_fp8.kernels.gemm import GemmSpec, Order, gemm_func
 from tvm_fp8.match.matmul import recognize
 from tvm_fp8.schedule import blackwell
 from tvm_fp8.schedule.blackwell import Tcgen05Config as Config
@@ -39,6 +39,13 @@ CASES = {
     "contiguous": (spec(grouping="contiguous", groups=3, **BLOCKS, **BF16), SMALL),
     "masked": (spec(grouping="masked", groups=3, **ROWS), PAIR),
     "shallow": (spec(n=24, k=48, m=20, **FAST), SMALL),
+    "bf16": (spec(a_dtype="bfloat16", b_dtype="bfloat16", **BF16), PAIR),
+    "fp16_transposed": (
+        spec(a_dtype="float16", b_dtype="float16", a_order=Order(True), b_order=Order(True)),
+        replace(PAIR, n=192),
+    ),
+    "residual": (spec(**BF16, residual="bfloat16"), replace(SMALL, preload=True)),
+    "split_k_overlaid": (spec(k=1168, **BLOCKS), replace(SMALL, split_k=3)),
     "fp4": (of(E2M1, E2M1), SMALL),
     "fp6": (of(E2M3, E3M2), SMALL),
     "fp8_by_fp4": (of(E4M3, E2M1), PAIR),

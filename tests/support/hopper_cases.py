@@ -4,10 +4,13 @@ from dataclasses import replace
 
 from tests.support.gemm_oracle import E4M3, E5M2
 from tests.support.tile_cases import BLOCKS, FAST, ROWS, spec
+from tvm_fp8.kernels.gemm import Order
 from tvm_fp8.schedule import TileConfig
 
 BF16, DEEP = {"out_dtype": "bfloat16"}, {"n": 2120, "k": 1168}
 NARROW = TileConfig(n=16, warpgroups=1, swap=True, prefetch=4)
+SWAPPED = TileConfig(swap=True, transpose_stores=True)
+HALVES = {"a_dtype": "bfloat16", "b_dtype": "bfloat16"}
 PING_PONG = TileConfig(warpgroups=1, ping_pong=True)
 
 CASES = {
@@ -54,6 +57,32 @@ CASES = {
         spec(**DEEP, grouping="contiguous", groups=4, **ROWS, **FAST, **BF16),
         replace(PING_PONG, cluster=2, across=True),
     ),
+    "swapped_wide": (spec(**DEEP, **FAST, **ROWS, **BF16), replace(SWAPPED, n=136, cluster=2, across=True)),
+    "swapped_held": (spec(**DEEP, **FAST, **BF16, bias="float32"), replace(SWAPPED, n=248)),
+    "swapped_wide_blocks": (spec(n=520, **BLOCKS, **BF16), replace(SWAPPED, n=72, m_repeats=2, unroll=2)),
+    "swapped_split": (spec(k=1168, **ROWS, out_dtype="float16"), replace(SWAPPED, n=144, split_k=3)),
+    "split_k_overlaid": (spec(n=520, k=1168, **FAST, **BF16), TileConfig(n=256, split_k=2)),
+    "split_k_ragged_blocks": (spec(k=1408, **BLOCKS, **BF16), TileConfig(n=64, split_k=5, unroll=2)),
+    "split_k_ragged_rows": (
+        spec(k=2432, scale_a="1x128", scale_b="1x128"),
+        replace(NARROW, split_k=2, unroll=2),
+    ),
+    "residual": (spec(**DEEP, **ROWS, **BF16, residual="bfloat16"), TileConfig(cluster=2, preload=True)),
+    "residual_small": (spec(n=40, m=20, residual="float32"), TileConfig(n=96, preload=True)),
+    "residual_swapped": (spec(**FAST, **BF16, residual="float16"), replace(SWAPPED, n=72, preload=True)),
+    "residual_ping_pong": (
+        spec(**DEEP, **FAST, **ROWS, **BF16, activation="relu", residual="bfloat16"),
+        replace(PING_PONG, m_repeats=2, preload=True),
+    ),
+    "bf16": (spec(**DEEP, **HALVES, **BF16), TileConfig(n=256, cluster=2)),
+    "bf16_b_transposed": (spec(**HALVES, b_order=Order(True)), TileConfig(n=192, cluster=2)),
+    "bf16_both_transposed": (
+        spec(**HALVES, a_order=Order(True), b_order=Order(True, 208)),
+        replace(PING_PONG, n=96, m_repeats=2, cluster=2, across=True),
+    ),
+    "bf16_narrow_slabs": (spec(**HALVES, a_order=Order(True)), replace(NARROW, n=48, split_k=2)),
+    "fp16_blocks": (spec(a_dtype="float16", b_dtype="float16", **BLOCKS), TileConfig(n=64, stages=3)),
+    "strided_rows": (spec(a_order=Order(pitch=480), b_order=Order(pitch=1024)), TileConfig(n=64)),
     "batched": (spec(grouping="batched", groups=3, **ROWS), TileConfig(n=64, split_k=2)),
     "masked": (spec(grouping="masked", groups=4, **BLOCKS, **BF16), TileConfig(cluster=2, across=True)),
     "masked_swapped": (spec(grouping="masked", groups=4, **ROWS), NARROW),

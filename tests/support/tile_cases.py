@@ -1,15 +1,20 @@
 """Runs a `GemmSpec` under a given schedule, and compares it with float64."""
 
+import ctypes
+from typing import NamedTuple
+
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import s_tir
 
 import tvm_fp8
 from tests.support.gemm_oracle import assert_equal, integers, poison, product, scales, widened
 from tvm_fp8.hardware.formats import SUB_BYTE
-from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
+from tvm_fp8.kernels.gemm import GemmSpec, Order, gemm_func
 from tvm_fp8.legalize import pack
 from tvm_fp8.match.matmul import recognize
+from tvm_fp8.ops.program import _DLTensor
 from tvm_fp8.schedule import hopper
 
 HOPPER = tvm_fp8.target("sm_90a")
@@ -40,6 +45,26 @@ def stored(kind, scale):
     return scale.reshape(1) if kind == "tensor" else scale
 
 
+class Pitched(NamedTuple):
+    """The first `columns` of each row of `storage`."""
+
+    storage: np.ndarray
+    columns: int
+
+
+def laid_out(operand, order):
+    """NaN fills the gaps between its rows."""
+    if order == Order():
+        return operand
+    rows = operand.swapaxes(-1, -2) if order.transposed else operand
+    columns = rows.shape[-1]
+    storage = poison(
+        (*rows.shape[:-1], order.pitch or columns + -columns % (16 // rows.itemsize)), str(rows.dtype)
+    )
+    storage[..., :columns] = rows
+    return Pitched(storage, columns)
+
+
 def problem(spec, m):
     """(the kernel's inputs, the result: NaN where nothing may be stored)"""
     lead = () if spec.grouping == "plain" else (spec.groups,)
@@ -52,6 +77,14 @@ def problem(spec, m):
     if spec.bias:
         inputs.append(integers((*lead, spec.n), spec.bias, seed=4))
         result += inputs[-1].astype("float64")[..., None, :]
+    if spec.activation:
+        assert spec.activation == "relu"  # the others are not exact
+        result = result.clip(min=0)
+    if spec.residual:
+        inputs.append(integers(result.shape, spec.residual, seed=5))
+        result += inputs[-1].astype("float64")
+    for at, order in enumerate((spec.a_order, spec.b_order)):
+        inputs[at] = laid_out(inputs[at], order)
     random, row = np.random.default_rng(m), np.arange(m)[:, None]
     if spec.grouping == "masked":
         inputs.append(np.array([0, m, *random.integers(0, m + 1, spec.groups - 2)], "int32"))
@@ -65,8 +98,19 @@ def problem(spec, m):
 
 
 def tensor(array, device):
+    if isinstance(array, Pitched):
+        return strided_view(tensor(array.storage, device), array.columns)
     upload = pack if str(array.dtype) in SUB_BYTE else tvm.runtime.tensor
     return upload(np.ascontiguousarray(array), device)
+
+
+def strided_view(whole, columns):
+    """TVM cannot slice a tensor, so this narrows the shape in a DLPack capsule of it."""
+    capsule = whole.__dlpack__()
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    raw = _DLTensor.from_address(pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor"))
+    raw.shape[raw.ndim - 1] = columns
+    return tvm_ffi.from_dlpack(capsule)
 
 
 def run(kernel, inputs, shape, dtype, device):

@@ -15,7 +15,20 @@ from ..hardware import cuda_runtime
 from . import arguments, doctor
 
 # All but "basic" need a GPU and torch.
-SUITES = ("gemm", "grouped", "swiglu", "quantize", "reduce", "convert", "warp", "mlp", "graph", "basic")
+SUITES = (
+    "gemm",
+    "dtypes",
+    "epilogue",
+    "grouped",
+    "swiglu",
+    "quantize",
+    "reduce",
+    "convert",
+    "warp",
+    "mlp",
+    "graph",
+    "basic",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

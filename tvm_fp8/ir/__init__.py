@@ -125,13 +125,14 @@ def overshoot(condition: Expr) -> Expr | None:
 
 def only_clips(guard: Expr, buffer: Buffer, indices: Iterable[Expr], analyzer: Any) -> bool:
     """Whether the guard holds wherever the indices lie inside the buffer."""
+    if analyzer.can_prove(guard):
+        return True
     excess = overshoot(guard)
-    return analyzer.can_prove(guard) or (
-        excess is not None
-        and any(
-            analyzer.can_prove(analyzer.simplify(index - extent - excess) >= 0)
-            for index, extent in zip(indices, buffer.shape, strict=True)
-        )
+    # A guard may count blocks where the index counts elements: a block's size is then among its constants.
+    return excess is not None and any(
+        analyzer.can_prove(analyzer.simplify(index - extent - excess * size) >= 0)
+        for index, extent in zip(indices, buffer.shape, strict=True)
+        for size in sorted({1, *(int(x) for x in find(index, tirx.IntImm) if int(x) > 0)})
     )
 
 

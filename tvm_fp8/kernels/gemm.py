@@ -1,12 +1,14 @@
 """The GEMMs behind `gemm`, as plain PrimFuncs."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tvm import te, tirx
 
 from ..hardware.formats import E8M0
-from ..ir import Expr, cast, ceil_div, substitute, when
+from ..ir import Expr, Var, cast, ceil_div, itemsize, like, rewrite, substitute, when
 from ..ir.blocks import make_nest, plain_stages, root_block, with_nests
 from ..match.matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS
 from .gated import quantized_swiglu
@@ -16,7 +18,27 @@ Grouping = Literal["plain", "batched", "contiguous", "masked"]
 
 BLOCK = 128
 MX_BLOCK = 32
+_GELU_SLOPE = math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
+ROW_ALIGNMENT = 16  # bytes
 SCALE_PITCH = 4  # rows of 1x128 scales are padded to 16 bytes, so that TMA can fetch them
+
+
+ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
+    "relu": lambda x: tirx.Select(x < 0, like(x, 0), x),  # which keeps a NaN
+    "gelu": lambda x: x * (0.5 + tirx.erf(x * math.sqrt(0.5)) * 0.5),
+    "gelu_tanh": lambda x: x * tirx.sigmoid(x * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * x * x)),
+    "silu": lambda x: x * tirx.sigmoid(x),
+}
+
+
+class Order(NamedTuple):
+    """How an operand lies in memory. By default it is compact, with K contiguous."""
+
+    transposed: bool = False  # it is stored as (K, rows)
+    pitch: int | None = None  # from one stored row to the next, if that is more than their length
+
+
+COMPACT = Order()
 
 
 @dataclass(frozen=True)
@@ -37,10 +59,14 @@ class GemmSpec:
     grouping: Grouping = "plain"
     groups: int = 1  # a batch is symbolic, and this is the size to plan for
     swiglu: bool = False
+    activation: str | None = None  # a key of ACTIVATIONS
+    residual: str | None = None  # its dtype
+    a_order: Order = COMPACT
+    b_order: Order = COMPACT
 
 
 def gemm_func(spec: GemmSpec) -> tirx.PrimFunc:
-    """`main(a, b, [scale_a], [scale_b], [bias], [rows], out)`. Scales are float32, but for "1x32".
+    """`main(a, b, [scale_a], [scale_b], [bias], [residual], [rows], out)`.
 
     | argument         | shape                                                              |
     |------------------|--------------------------------------------------------------------|
@@ -52,6 +78,9 @@ def gemm_func(spec: GemmSpec) -> tirx.PrimFunc:
     | "1x32" scale     | (R, 4⌈K/128⌉), float8_e8m0fnu, on both operands; padded with no NaN |
     | bias             | (N,)                                                               |
     | rows, int32      | "contiguous": (G + 1,) offsets into M; "masked": (G,) row counts   |
+
+    Scales are float32, but for "1x32". A residual is shaped as `out`.
+    A transposed `a` has rows of M rounded up to 16 bytes.
 
     Unless the grouping is "plain", every argument but `rows` and "tensor" scales gains a leading G.
     With "contiguous", a, scale_a and out do not. Rows of `out` that are in no group are left alone.
@@ -66,6 +95,7 @@ def gemm_func(spec: GemmSpec) -> tirx.PrimFunc:
     else:
         out = te.compute(result.shape, lambda *at: result[at].astype(spec.out_dtype), "out")
         func = te.create_prim_func([*gemm.arguments(), out])
+    func = gemm.with_strides(func)
     if gemm.rows is not None:
         func = gemm.store_only_grouped_rows(func)
     attributes = {"global_symbol": "main", ACCUMULATE: spec.accumulate}
@@ -90,8 +120,8 @@ class _Definition:
         self.lead = () if spec.grouping == "plain" else (groups,)
         self.contiguous = spec.grouping == "contiguous"
         self.a_lead = () if self.contiguous else self.lead
-        self.a = te.placeholder((*self.a_lead, self.m, self.k), spec.a_dtype, "a")
-        self.b = te.placeholder((*self.lead, self.n, self.k), spec.b_dtype, "b")
+        a, self.a = self._operand((*self.a_lead, self.m), spec.a_dtype, spec.a_order, "a")
+        b, self.b = self._operand((*self.lead, self.n), spec.b_dtype, spec.b_order, "b")
         self.scale_a = self._scale(spec.scale_a, self.a_lead, self.m, "scale_a")
         self.scale_b = self._scale(spec.scale_b, self.lead, self.n, "scale_b")
         self.bias = te.placeholder((*self.lead, self.n), spec.bias, "bias") if spec.bias else None
@@ -100,12 +130,33 @@ class _Definition:
             te.placeholder((_long(spec.groups + self.contiguous),), "int32", "rows") if grouped else None
         )
         self.sum_dtype = "int32" if "int" in spec.a_dtype else "float32"
-        self.inputs = [self.a, self.b, self.scale_a, self.scale_b, self.bias, self.rows]
+        shape = (*self.lead, self.m, self.n)
+        self.residual = te.placeholder(shape, spec.residual, "residual") if spec.residual else None
+        self.inputs = [a, b, self.scale_a, self.scale_b, self.bias, self.residual, self.rows]
         if spec.swiglu:
             self._halve()
 
     def arguments(self) -> list[te.Tensor]:
         return [x for x in self.inputs if x is not None]
+
+    def with_strides(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        """te's tensors have none."""
+        strided = {}
+        for old, order in zip(func.params, (self.spec.a_order, self.spec.b_order), strict=False):
+            if order != COMPACT:
+                unit = ROW_ALIGNMENT // itemsize(old.dtype)
+                strides = [_long(order.pitch or ceil_div(old.shape[-1], unit) * unit), _long(1)]
+                strides[:0] = [strides[0] * old.shape[-2]] if len(old.shape) > 2 else []
+                strided[old] = tirx.decl_buffer(old.shape, old.dtype, old.name, strides=strides, layout=None)
+        return rewrite(func, Var, lambda var: strided.get(var, var)) if strided else func
+
+    def _operand(self, rows: tuple[Expr, ...], dtype: str, order: Order, name: str) -> tuple[Any, Any]:
+        """The argument, and its view as (..., rows, K)."""
+        shape = (*rows[:-1], self.k, rows[-1]) if order.transposed else (*rows, self.k)
+        x = te.placeholder(shape, dtype, name)
+        if not order.transposed:
+            return x, x
+        return x, te.compute((*rows, self.k), lambda *at: x[(*at[:-2], at[-1], at[-2])], f"{name}_by_row")
 
     def _halve(self) -> None:
         """The gate and the up projection as a batch of two that shares a."""
@@ -180,9 +231,16 @@ class _Definition:
                 exact = result.ty.dtype == "int32" == spec.bias
                 dtype = "int32" if exact else "float32"
                 result = result.astype(dtype) + self.bias[(*group, j)].astype(dtype)
+            if spec.activation:
+                result = ACTIVATIONS[spec.activation](result.astype("float32"))
+            if self.residual is not None:
+                result = result.astype("float32") + self.residual[at].astype("float32")
             return result
 
-        plain = self.bias is None and not {spec.scale_a, spec.scale_b} & {"tensor", "row"}
+        plain = not (spec.bias or spec.activation or spec.residual) and not {spec.scale_a, spec.scale_b} & {
+            "tensor",
+            "row",
+        }
         return total if plain else te.compute(total.shape, value, "scaled")
 
     def store_only_grouped_rows(self, func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..codegen.tiles.copies import row_unit
+from ..codegen.tiles.copies import is_addressable, row_unit
 from ..errors import Error
 from ..ir import (
     Call,
@@ -44,8 +44,10 @@ class Operand:
     read_index: int  # in the multiplying block's reads
     # Whether its tiles can be fetched as they lie: K contiguous, and rows a multiple of 16 bytes.
     in_place: bool
-    in_place_unpadded: bool  # the same, given that no tile overhangs its last row
     in_place_transposed: bool = False  # as `in_place`, but with M or N contiguous
+    # TMA asks less: its rows may also lie apart. This is the axis that is contiguous for it, "k" or "mn".
+    major: str | None = None
+    overhangs: bool = False  # a tile that passes its last row would read other data, and not zeros
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Matmul:
 
     def with_rows(self, rows: Any) -> "Matmul":
         """Planned for another M, or for an array of them. Unlike `replace`, it keeps what was analysed."""
-        _ = self.vectors, self.has_heavy_epilogue
+        _ = self.vectors, self.matrices, self.has_heavy_epilogue
         other = copy.copy(self)
         object.__setattr__(other, "rows", rows)
         return other
@@ -146,6 +148,15 @@ class Matmul:
                         Vector(along[0] if along else None, itemsize(load.source.dtype), each_block, coarse)
                     )
         return found
+
+    @cached_property
+    def matrices(self) -> list[int]:
+        """The bytes of an element of each other input that varies along both M and N, as a residual does."""
+        if not self.epilogue.elementwise:
+            return []
+        loads = {x.source: x for x in find(self._epilogue_value[0], Load)}
+        axes = list(loads.pop(self.total.output).indices)[-2:]
+        return [itemsize(x.dtype) for x, load in loads.items() if all(uses(load, axis) for axis in axes)]
 
     @cached_property
     def _epilogue_value(self) -> tuple[Expr, bool]:
@@ -295,15 +306,15 @@ def _operand(
             not uses([*outer, *offsets], row, k)
             and uses(down, slow)
             and (not pads_k or _ends_at_edge(product, k, source))
-            and not source.source.strides
-            and analyzer.can_prove(source.source.shape[-1] % elements == 0)
+            and is_addressable(source.source, analyzer)
             and analyzer.can_prove(offsets[1] % (elements if pads_k else min(elements, _MX_BLOCK)) == 0)
             and all(only_clips(guard, source.source, source.indices, analyzer) for guard in guards)
         )
 
-    fits, transposed = lies_as(row, k), lies_as(k, row)
-    clipped = (fits or transposed) and _ends_at_edge(product, row, source)
-    return Operand(str(load.source.dtype), read_index, fits and clipped, fits, transposed and clipped)
+    major = "k" if lies_as(row, k) else "mn" if lies_as(k, row) else None
+    clipped = major is not None and _ends_at_edge(product, row, source)
+    compact = major if clipped and not source.source.strides else None
+    return Operand(str(load.source.dtype), read_index, compact == "k", compact == "mn", major, not clipped)
 
 
 def _ends_at_edge(product: Stage, axis: Any, source: Any) -> bool:

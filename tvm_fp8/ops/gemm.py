@@ -29,11 +29,15 @@ def gemm(
     scale_b: Any = None,
     *,
     bias: Any = None,
+    activation: str | None = None,
+    residual: Any = None,
     out_dtype: Any = _BFLOAT16,
     accumulate: str = "precise",
     out: Any = None,
 ) -> Any:
-    """`(a * scale_a) @ (b * scale_b).T + bias`, for `a` (M, K) and `b` (N, K), or a batch of each.
+    """`activation((a * scale_a) @ (b * scale_b).T + bias) + residual`, for `a` (M, K) and `b` (N, K).
+
+    Each may also be a batch. `activation` is "relu", "gelu", "gelu_tanh" or "silu".
 
     Takes NumPy, torch, TVM and other DLPack arrays, runs where they live and on the caller's stream, and
     returns the same kind. A scale is float32, and its shape says what it covers: a scalar the whole operand;
@@ -42,7 +46,7 @@ def gemm(
     `accumulate="fast"` lets the tensor cores keep the whole sum, which costs accuracy when K is long.
     """
     chosen = None if out_dtype is _BFLOAT16 else out_dtype
-    return _gemm((a, b, scale_a, scale_b, bias, out), (chosen, accumulate))
+    return _gemm((a, b, scale_a, scale_b, bias, out, residual), (chosen, accumulate, activation))
 
 
 def grouped_gemm(
@@ -81,13 +85,16 @@ def _gemm(
     scale_b: Array | None,
     bias: Array | None,
     out: Array | None,
+    residual: Array | None,
     out_dtype: Any,
     accumulate: str,
+    activation: str | None,
 ) -> Array:
     dtype = _result_dtype(out_dtype, out)
     inputs = operands.check(
         a, b, scale_a, scale_b, bias, dtype, accumulate, "batched" if a.ndim == 3 else "plain"
-    ).legal(plan)
+    )
+    inputs = inputs.activated(activation, residual).legal(plan).in_place(plan)
     destination, result = plan.output(out, inputs.out_shape, dtype)
     if result.size:
         plan.launch(kernel_for(inputs.spec, a.shape[-2], plan.target), *inputs.packed(plan), destination)

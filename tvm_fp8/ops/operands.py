@@ -5,8 +5,20 @@ from itertools import product
 
 from ..errors import Error
 from ..hardware.formats import E8M0, SUB_BYTE
+from ..hardware.targets import Feature, architecture
 from ..ir import ceil_div
-from ..kernels.gemm import BLOCK, MX_BLOCK, SCALE_PITCH, GemmSpec, Grouping, Scale
+from ..kernels.gemm import (
+    ACTIVATIONS,
+    BLOCK,
+    COMPACT,
+    MX_BLOCK,
+    ROW_ALIGNMENT,
+    SCALE_PITCH,
+    GemmSpec,
+    Grouping,
+    Order,
+    Scale,
+)
 from ..runtime.arrays import Array, Shape
 from . import sub_byte
 from .plan import Plan
@@ -19,7 +31,8 @@ FLOATS = (*HALVES, "float32")
 
 OCP = (*FP8, *SUB_BYTE)
 
-OPERAND_FAMILIES = ((OCP, OCP), (FNUZ, FNUZ), (INT8, INT8), (HALVES, FP8))  # (a's dtypes, b's dtypes)
+# (a's dtypes, b's dtypes)
+OPERAND_FAMILIES = ((OCP, OCP), (FNUZ, FNUZ), (INT8, INT8), *(((x,), (*FP8, x)) for x in HALVES))
 ACCUMULATE_MODES = ("precise", "fast")
 K_STEP = 16  # K is padded with zeros to a multiple of this: TMA's rows start on 16-byte boundaries
 
@@ -37,6 +50,7 @@ class Operands:
     scale_a: Array | None
     scale_b: Array | None
     bias: Array | None
+    residual: Array | None = None
 
     @property
     def out_shape(self) -> Shape:
@@ -47,14 +61,45 @@ class Operands:
         a, b = (sub_byte.legal(plan, x) for x in (self.a, self.b))
         return replace(self, spec=replace(self.spec, a_dtype=a.dtype, b_dtype=b.dtype), a=a, b=b)
 
+    def activated(self, activation: str | None, residual: Array | None) -> "Operands":
+        """With the rest of the epilogue."""
+        if activation not in (None, *ACTIVATIONS):
+            raise Error(
+                f"`activation` is {activation!r}, but must be None or one of {', '.join(ACTIVATIONS)}"
+            )
+        if (activation or residual) and self.spec.out_dtype == "int32":
+            raise Error("an activation or a residual is computed in float32: choose a float `out_dtype`")
+        if residual is not None:
+            residual.require_dtype(*FLOATS)
+            residual.require_shape(self.out_shape)
+        spec = replace(self.spec, activation=activation, residual=residual.dtype if residual else None)
+        return replace(self, spec=spec, residual=residual)
+
+    def in_place(self, plan: Plan) -> "Operands":
+        """With the strides of each operand that TMA can read as it lies, though it is not compact."""
+        spec, has = self.spec, architecture(plan.target).has
+        same_width = self.a.itemsize == self.b.itemsize and spec.scale_a != "1x32"
+        tiled = has(Feature.WGMMA) or (has(Feature.TCGEN05) and spec.a_dtype not in INT8)
+        if not (
+            tiled and same_width and spec.a_dtype in (*FP8, *INT8, *HALVES) and spec.b_dtype not in SUB_BYTE
+        ):
+            return self
+        return replace(
+            self,
+            spec=replace(spec, a_order=_order(self.a, spec.k, True), b_order=_order(self.b, spec.k, False)),
+        )
+
     def packed(self, plan: Plan) -> list[Array]:
         """The kernel's first arguments. Whatever is not as it wants is copied."""
         spec = self.spec
-        arguments = [plan.packed(x, (*x.shape[:-1], spec.k)) for x in (self.a, self.b)]
+        arguments = [
+            plan.packed(x, (*x.shape[:-1], spec.k)) if order == COMPACT else _as_stored(x, order)
+            for x, order in ((self.a, spec.a_order), (self.b, spec.b_order))
+        ]
         for scale, kind in ((self.scale_a, spec.scale_a), (self.scale_b, spec.scale_b)):
             if scale is not None:
                 arguments.append(_packed_scale(plan, scale, kind))
-        return arguments if self.bias is None else [*arguments, plan.packed(self.bias)]
+        return arguments + [plan.packed(x) for x in (self.bias, self.residual) if x is not None]
 
 
 def check(
@@ -102,6 +147,25 @@ def check(
     elif grouping != "plain":
         spec = replace(spec, groups=b.shape[0])
     return Operands(spec, a, b, scale_a, scale_b, bias)
+
+
+def _order(x: Array, k: int, any_rows: bool) -> Order:
+    """With `any_rows`, the kernel serves every number of rows, so its pitch may not depend on that."""
+    if x.packed or not x.aligned or x.shape[-1] != k or min(x.shape[-2:]) < 2:
+        return COMPACT
+    transposed, unit = x.strides[-1] != 1, ROW_ALIGNMENT // x.itemsize
+    stored = x.T if transposed else x
+    pitch, least = stored.strides[-2], ceil_div(stored.shape[-1], unit) * unit
+    order = Order(transposed, None if pitch == least else pitch)
+    regular = pitch >= least and pitch % unit == 0 and stored.has_strides(_as_stored(x, order).strides)
+    usable = not transposed or (x.dtype in HALVES and not (any_rows and order.pitch))
+    return order if regular and usable else COMPACT
+
+
+def _as_stored(x: Array, order: Order) -> Array:
+    stored = x.T if order.transposed else x
+    pitch = stored.strides[-2]
+    return stored.view(stored.shape, (*(pitch * stored.shape[-2] for _ in stored.shape[:-2]), pitch, 1))
 
 
 def padded_k(k: int) -> int:
@@ -155,6 +219,8 @@ def _check_factors(a: Array, b: Array | None, grouping: Grouping) -> Array:
 
 
 def _cure(a: str, b: str) -> str:
+    if a in HALVES and b in HALVES:
+        return "convert both to one 16-bit type"
     if floats := [f"`{name}`" for name, x in (("a", a), ("b", b)) if x in (*FLOATS, "float64")]:
         return f"`quantize` {' and '.join(floats)} first, and pass the scales too"
     if partners := next((right for left, right in OPERAND_FAMILIES if a in left), None):

@@ -6,9 +6,10 @@ from typing import Any
 
 from tvm.target import Target
 
+from .. import ir
 from ..errors import Error
 from ..kernels.copies import copy_func
-from ..kernels.gemm import GemmSpec
+from ..kernels.gemm import COMPACT, GemmSpec
 from ..runtime import precompile
 from ..runtime.cache import Kernel
 from . import dispatch
@@ -36,6 +37,10 @@ def _for_any_rows(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     on_gpu = target.kind.name != "llvm"
     if isinstance(spec, GemmSpec):
         yield from dispatch.all_kernels(spec, target)
+        if spec.a_order != COMPACT:  # one row is compact, and a transposed `a` may have to be copied
+            compact = replace(spec, a_order=COMPACT)
+            yield from _for_any_rows(dispatch.kernel_for(compact, 1, target), target)
+            yield Kernel(copy_func, (f"uint{ir.bits(spec.a_dtype)}", on_gpu, True))
         if spec.scale_a == "tensor":  # one scale for one row reads as a row scale
             yield dispatch.kernel_for(replace(spec, scale_a="row"), 1, target)
         if spec.scale_a != "1x128":

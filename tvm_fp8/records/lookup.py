@@ -152,6 +152,8 @@ def recorded_for_rows(
     counts = [step(rows) if symbolic else rows for rows in counts]
     offers = []  # (source, the M that it was measured at, config)
     for source, records in known:
+        if source == "shipped" and matmul.has_heavy_epilogue:  # those were chosen for light ones
+            continue
         alike = [x for x in records if x.problem.for_any_rows == problem.for_any_rows]
         for own in sorted({x.problem.rows or 0 for x in alike}):
             if own in counts or (symbolic and bucket(own) in map(bucket, counts)):

@@ -55,7 +55,11 @@ class Problem:
             + ("c" if v.coarse and v.axis is not None else "")
             for v in matmul.vectors
         )
-        return cls(machine(target), " ".join(product), " ".join([matmul.out_dtype, *vectors]))
+        return cls(
+            machine(target),
+            " ".join(product),
+            " ".join([matmul.out_dtype, *vectors, *(f"mn{size}" for size in matmul.matrices)]),
+        )
 
     @property
     def rows(self) -> int | None:

@@ -35,7 +35,7 @@ class DlightRule(dlight.ScheduleRule):
 
     def apply(self, func: tirx.PrimFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
         matmul = recognize(normalize(func))
-        if not (matmul and min(tvm.DataType(x.dtype).bits for x in (matmul.a, matmul.b)) <= 8):
+        if not (matmul and min(tvm.DataType(x.dtype).bits for x in (matmul.a, matmul.b)) <= 16):
             if not formats_in(func):
                 return None
             if target.kind.name != "llvm":

@@ -6,7 +6,7 @@ from typing import Any
 # A call that finds its kernel on disk needs only `buckets`, so the rest is imported on first use.
 _NAMES = {
     "Tcgen05Config": ".blackwell",
-    "TileConfig": ".tiles",
+    "TileConfig": ".tile_config",
     "WarpConfig": ".warp",
     "schedule_matmul": ".by_config",
 }

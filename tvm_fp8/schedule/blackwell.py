@@ -7,24 +7,23 @@ from itertools import product
 from tvm import s_tir
 from tvm.target import Target
 
+from ..codegen.layouts.shared import LINE
 from ..codegen.sm100.microscaling import BLOCKS_A_WORD, multiplied, scale_bytes, uncast
 from ..codegen.tiles import budget
 from ..errors import Error
 from ..hardware.formats import E8M0
 from ..hardware.targets import Feature, architecture, multiprocessors
-from ..ir import Load, bits, ceil_div, static, uses, zero_filled
+from ..ir import Load, bits, ceil_div, static, unpacked_size, uses, zero_filled
 from ..match.matmul import PROMOTION, Matmul
 from ..tensor_intrin import tcgen05
 from ..tensor_intrin.instruction import MatrixInstruction
-from . import tiles
+from . import tile_config, tiles
 from .aliases import with_aliases
 from .family import Family
-from .tiles import K_TILE, TileConfig
+from .tile_config import TileConfig, footprint, k_tile
 
 _ROWS = {(row.modifier, row.shape.n, row.a.dtype, row.b.dtype): row for row in tcgen05.ROWS}
 _MOST_STAGES = 12
-_PANEL_SLOT = tcgen05.M * 128  # the least that the stores need
-_BARRIERS = 1024
 _SWAP_BELOW = 257  # rows: from here on, neither operand is narrow
 _REGISTERS = budget.thread_registers(2) - budget.OVERHEAD_REGISTERS  # that sums may fill
 
@@ -51,7 +50,7 @@ class Tcgen05Config(TileConfig):
 def accepts(matmul: Matmul, target: Target) -> bool:
     return (
         architecture(target).has(Feature.TCGEN05)
-        and {matmul.a.dtype, matmul.b.dtype} <= set(tcgen05.DTYPES)
+        and (tcgen05.PLAIN, tcgen05.M, matmul.a.dtype, matmul.b.dtype) in _ROWS
         and str(matmul.total.output.dtype) == "float32"
         and (matmul.scale_block in (None, PROMOTION) or _is_microscaled(matmul))
     )
@@ -60,7 +59,7 @@ def accepts(matmul: Matmul, target: Target) -> bool:
 def _is_microscaled(matmul: Matmul) -> bool:
     """Whether it has MX scales that the tensor cores can take as they lie."""
     depth, total = static(matmul.k), matmul.total
-    if matmul.scale_block != tcgen05.K or not depth or depth % K_TILE:
+    if matmul.scale_block != tcgen05.K or not depth or depth % LINE or matmul.a.dtype not in tcgen05.DTYPES:
         return False
     factors = [zero_filled(x)[0] for x in multiplied(matmul.scaled_term)]
     scales = [x for x in map(uncast, factors) if isinstance(x, Load) and str(x.source.dtype) == E8M0.dtype]
@@ -92,10 +91,9 @@ def instruction(matmul: Matmul, config: Tcgen05Config) -> MatrixInstruction:
 def apply(
     sch: s_tir.Schedule, matmul: Matmul, config: Tcgen05Config, target: Target, tensorize: bool = True
 ) -> None:
-    """These tensor cores sum in all of FP32's bits, so precise sums need no promotion."""
     if problem := why_unfit(matmul, config, target):
         raise Error(f"{config} does not fit: {problem}")
-    tiles.apply(sch, replace(matmul, accumulate="fast"), config, instruction(matmul, config), tensorize)
+    tiles.apply(sch, matmul, config, instruction(matmul, config), tensorize)
 
 
 def why_unfit(matmul: Matmul, config: Tcgen05Config, target: Target) -> str | None:
@@ -111,29 +109,27 @@ def why_unfit(matmul: Matmul, config: Tcgen05Config, target: Target) -> str | No
         return "a pair is a cluster of 2, one below the other"
     if microscaled and config.split_k > 1:
         return "split-K cannot take MX scales"
-    if problem := tiles.why_unfit(matmul, config):
+    if problem := tile_config.why_unfit(matmul, config, instruction(matmul, config)):
         return problem
     if (needed := (matmul.parts + (matmul.scale_block == PROMOTION)) * config.n // 2) > _REGISTERS:
         return f"a thread needs {needed} registers for its sums and has {_REGISTERS}: lower n"
-    if (needed := shared_memory(matmul, config)) > (there := architecture(target).shared_memory):
+    if (needed := _footprint(matmul, config).total(config.stages)) > (
+        there := architecture(target).shared_memory
+    ):
         return f"it needs {needed} bytes of shared memory and has {there}: use fewer stages or a smaller tile"
     return None
 
 
-def shared_memory(matmul: Matmul, config: Tcgen05Config) -> int:
-    """An upper bound."""
-    each_stage, once = tiles.staged_inputs(matmul, config, tcgen05.M)
-    if matmul.scale_block == tcgen05.K:
-        each_stage = scale_bytes(tcgen05.M) + matmul.parts * scale_bytes(config.n)
-    inbox = tcgen05.M * config.n // tiles.owners(config) * config.split_k * 4 if config.split_k > 1 else 0
-    panels = 0 if config.swap and not matmul.transposed else _PANEL_SLOT
-    return (
-        config.stages * (_stage_rows(matmul, config) * K_TILE + each_stage)
-        + once
-        + inbox
-        + panels
-        + _BARRIERS
-    )
+def _footprint(matmul: Matmul, config: Tcgen05Config) -> budget.Footprint:
+    staged = footprint(matmul, config, instruction(matmul, config))
+    if matmul.scale_block != tcgen05.K:
+        return staged
+    scales = [scale_bytes(tcgen05.M), *[scale_bytes(config.n)] * matmul.parts]  # in the instruction's order
+    return replace(staged, each_stage=scales, each_tile=[])
+
+
+def _depth(matmul: Matmul) -> int:
+    return k_tile(matmul, _ROWS[tcgen05.PLAIN, tcgen05.M, matmul.a.dtype, matmul.b.dtype])
 
 
 def _stage_rows(matmul: Matmul, config: Tcgen05Config) -> int:
@@ -169,18 +165,21 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[Tcgen05Config]:
         down, along = _tile_counts(matmul, replace(config, cluster=1))
         too_wide = n - 16 >= max(matmul.rows if swap else matmul.columns, 1) and not matmul.epilogue.amax
         too_split = config.split_k > 1 and (
-            down * along * matmul.batches * config.split_k > sms or matmul.depth < 2 * K_TILE * config.split_k
+            down * along * matmul.batches * config.split_k > sms
+            or matmul.depth < 2 * _depth(matmul) * config.split_k
         )
         lonely = config.cluster > 1 and (along if config.across else down) < 2
         if too_wide or too_split or lonely or why_unfit(matmul, config, target):
             continue
-        least = shared_memory(matmul, config)
-        more = (room - least) // (shared_memory(matmul, replace(config, stages=3)) - least)
-        yield replace(config, stages=min(2 + more, _MOST_STAGES))
+        yield replace(config, stages=min(_footprint(matmul, config).most_stages(room), _MOST_STAGES))
 
 
 def heuristic(matmul: Matmul, target: Target) -> Tcgen05Config:
-    return min(tilings(matmul, target), key=lambda config: cycles(matmul, config, target))
+    def cost(config: Tcgen05Config) -> tuple[int, float]:
+        copies = tile_config.repacked(matmul, config, instruction(matmul, config))
+        return len(copies), cycles(matmul, config, target)
+
+    return min(tilings(matmul, target), key=cost)
 
 
 def _tile_counts(matmul: Matmul, config: Tcgen05Config) -> tuple[int, int]:
@@ -194,15 +193,16 @@ def cycles(matmul: Matmul, config: Tcgen05Config, target: Target) -> float:
     """A K tile takes as long as its slowest resource, and an epilogue hides behind the next tile."""
     n, (down, along) = config.n * matmul.parts, _tile_counts(matmul, config)
     blocks = down * along * matmul.batches // matmul.parts * config.cluster * config.split_k
+    line = _depth(matmul) * unpacked_size(matmul.a.dtype)
     fetched = tcgen05.M + n - (tcgen05.M if config.across else n) * (1 - 1 / config.cluster)
     limits = (
-        tcgen05.M * n * K_TILE / _PRODUCTS_A_CYCLE,
-        _stage_rows(matmul, config) * K_TILE / _SHARED_BYTES_A_CYCLE,
-        fetched * K_TILE / _L2_BYTES_A_CYCLE,
+        tcgen05.M * n * line / _PRODUCTS_A_CYCLE,
+        _stage_rows(matmul, config) * line / _SHARED_BYTES_A_CYCLE,
+        fetched * line / _L2_BYTES_A_CYCLE,
         n * _CYCLES_A_PROMOTED_COLUMN * (matmul.scale_block == PROMOTION),
     )
     step = (max(limits) + 0.1 * sum(limits)) * (1 + 1 / config.stages**2)  # they overlap, but never wholly
-    loop = ceil_div(matmul.depth, K_TILE * config.split_k) * step
+    loop = ceil_div(matmul.depth, _depth(matmul) * config.split_k) * step
     epilogue = n * _CYCLES_A_COLUMN + _EXCHANGE * (config.split_k > 1)
     busy = ceil_div(blocks, multiprocessors(target)) * max(loop, epilogue) + min(loop, epilogue)
     read = matmul.rows * bits(matmul.a.dtype) + matmul.columns * bits(matmul.b.dtype)

@@ -11,7 +11,7 @@ from ..hardware import targets
 from ..match.matmul import recognize
 from ..match.normalize import normalize
 from .default import family_for
-from .tiles import TileConfig
+from .tile_config import TileConfig
 
 
 def schedule_matmul(

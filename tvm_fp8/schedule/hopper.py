@@ -9,19 +9,19 @@ import numpy as np
 from tvm import s_tir
 from tvm.target import Target
 
+from ..codegen.layouts.shared import CORE_ROWS
 from ..codegen.tiles import budget
-from ..codegen.tiles.kernel import WARPGROUP_THREADS
+from ..codegen.tiles.kernel import MOST_CLUSTER, WARPGROUP_THREADS
 from ..errors import Error
 from ..hardware.targets import Feature, architecture, multiprocessors
-from ..ir import itemsize, static
+from ..ir import ceil_div, dtype_of, itemsize, static
 from ..match.matmul import PROMOTION, Matmul
 from ..tensor_intrin import wgmma
 from ..tensor_intrin.instruction import MatrixInstruction
-from . import hopper_cost, tiles
+from . import hopper_cost, tile_config, tiles
 from .family import Family, stacked
-from .tiles import K_TILE, TileConfig
+from .tile_config import TileConfig, footprint, k_tile, promotes, repacked
 
-_ROWS = {(row.shape.n, row.a.dtype, row.b.dtype): row for row in wgmma.ROWS}
 _MOST_STAGES = 20
 _FRAGMENT_GRIDS: tuple[dict[str, Any], ...] = (
     *({"warpgroups": count} for count in (1, 2, 3)),
@@ -31,27 +31,30 @@ _FRAGMENT_GRIDS: tuple[dict[str, Any], ...] = (
 )
 _BANDS = (8, 16, 32, 4)
 _FINALISTS = 16  # the tilings that the heuristic tries with every band
-_SPLITS = (2, 3, 4, 6, 8)
-_PANEL_SLOT = wgmma.M * 128  # the least that a warpgroup's stores need
-_BARRIERS = 1024
+_SPLITS = range(2, MOST_CLUSTER + 1)
+_FEWEST_HALVED = 4  # stages
+_MOST_SPLIT_BLOCKS = 2  # for each multiprocessor
+_MOST_SWAPPED_ROWS = 4096  # beyond, any tile divides M well enough
 _FEW_ROWS = 256  # up to here, reading B is what takes the time
 _PREFETCH = 4
-_MOST_SWAPPED = 64
-_MOST_SPLIT = 144  # wider tiles spill while they add the parts
+_MOST_SCATTERED = 64  # columns of a swapped tile that is stored value by value
+_NARROWEST_TRANSPOSED = 32
 
 
 def accepts(matmul: Matmul, target: Target) -> bool:
     return (
         architecture(target).has(Feature.WGMMA)
-        and (wgmma.WIDTHS[0], matmul.a.dtype, matmul.b.dtype) in _ROWS
-        and str(matmul.total.output.dtype) == "float32"
+        and (row := wgmma.find(matmul.a.dtype, matmul.b.dtype)) is not None
+        and dtype_of(matmul.product.store.value) == row.d.dtype
         and matmul.scale_block in (None, PROMOTION)
     )
 
 
 def instruction(matmul: Matmul, config: TileConfig) -> MatrixInstruction:
     first, second = (matmul.b, matmul.a) if config.swap else (matmul.a, matmul.b)
-    return _ROWS[config.n, first.dtype, second.dtype]
+    row = wgmma.find(first.dtype, second.dtype, config.n)
+    assert row is not None
+    return row
 
 
 def apply(
@@ -64,9 +67,10 @@ def apply(
 
 def why_unfit(matmul: Matmul, config: TileConfig, target: Target) -> str | None:
     """Why the config cannot be built, or would spill."""
-    if config.n not in wgmma.WIDTHS:
-        return "n must be a multiple of 8, from 8 to 256"
-    if problem := tiles.why_unfit(matmul, config):
+    if wgmma.find(matmul.a.dtype, matmul.b.dtype, config.n) is None:
+        return f"n must be a multiple of 8, from 8 to 256, that wgmma has for {matmul.a.dtype}"
+    row = instruction(matmul, config)
+    if problem := tile_config.why_unfit(matmul, config, row):
         return problem
     if config.warpgroups > max(budget.REBALANCED):
         return f"a block has registers for at most {max(budget.REBALANCED)} warpgroups"
@@ -77,25 +81,18 @@ def why_unfit(matmul: Matmul, config: TileConfig, target: Target) -> str | None:
     at_launch = budget.REGISTER_FILE // ((warpgroups + 1) * WARPGROUP_THREADS)
     if config.n // 2 + budget.OVERHEAD_REGISTERS > at_launch:
         return f"{warpgroups} warpgroups have too few registers for n = {config.n}"
-    if (needed := shared_memory(matmul, config)) > (there := architecture(target).shared_memory):
+    if (needed := footprint(matmul, config, row).total(config.stages)) > (
+        there := architecture(target).shared_memory
+    ):
         return f"it needs {needed} bytes of shared memory and has {there}: use fewer stages or a smaller tile"
     return None
 
 
 def registers(matmul: Matmul, config: TileConfig) -> int:
-    fragments = config.m_repeats * config.n_repeats * matmul.parts + matmul.promotes
-    return fragments * config.n // 2 + budget.OVERHEAD_REGISTERS
-
-
-def shared_memory(matmul: Matmul, config: TileConfig) -> int:
-    """An upper bound."""
-    rows, columns = config.rows(wgmma.M), config.columns * matmul.parts
-    each_stage, once = tiles.staged_inputs(matmul, config, wgmma.M)
-    inbox = rows * config.n // tiles.owners(config) * config.split_k * 4 if config.split_k > 1 else 0
-    panels = (
-        0 if config.swap and not matmul.transposed else (config.warpgroups + config.ping_pong) * _PANEL_SLOT
+    fragments = config.m_repeats * config.n_repeats * matmul.parts + promotes(
+        matmul, hopper_cost.any_row(matmul)
     )
-    return config.stages * ((rows + columns) * K_TILE + each_stage) + once + inbox + panels + _BARRIERS
+    return fragments * config.n // 2 + budget.OVERHEAD_REGISTERS
 
 
 def space(matmul: Matmul, target: Target) -> list[TileConfig]:
@@ -104,7 +101,7 @@ def space(matmul: Matmul, target: Target) -> list[TileConfig]:
     for tiling, _ in tilings(matmul, target):
         depths = sorted({tiling.stages, max(tiling.stages - 1, 2)})
         bands = _bands(matmul, tiling)
-        prefetches = (0, 2, _PREFETCH) if matmul.rows <= _FEW_ROWS else (0,)
+        prefetches = (0, _PREFETCH, 2 * _PREFETCH) if matmul.rows <= _FEW_ROWS else (0,)
         for stages, band, unroll, prefetch in product(depths, bands, _unrolls(matmul, tiling), prefetches):
             configs.append(replace(tiling, stages=stages, band=band, unroll=unroll, prefetch=prefetch))
     return configs
@@ -116,32 +113,44 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[tuple[TileConfig, Any]]:
     The matmul's rows may be an array. Each tiling comes with the mask of those that it suits.
     """
     room, sms = architecture(target).shared_memory, multiprocessors(target)
-    for swap, n, grid in product((False, True), wgmma.WIDTHS, _FRAGMENT_GRIDS):
-        tile = TileConfig(stages=2, swap=swap, n=n, **grid)
+    preloads = (True, False) if matmul.matrices and not matmul.grouped else (False,)
+    for swap, n, grid, preload in product((False, True), wgmma.WIDTHS, _FRAGMENT_GRIDS, preloads):
+        by_tma = (
+            swap and n >= _NARROWEST_TRANSPOSED and itemsize(matmul.out_dtype) == 2 and not matmul.grouped
+        )
+        tile = TileConfig(stages=2, swap=swap, n=n, preload=preload, transpose_stores=by_tma, **grid)
         useful = np.logical_not(_is_wasteful(matmul, tile))
         if not useful.any() or why_unfit(matmul, tile, target):
             continue
-        tile = replace(tile, unroll=_unrolls(matmul, tile)[-1])
+        tile, row = replace(tile, unroll=_unrolls(matmul, tile)[-1]), instruction(matmul, tile)
         for config, suits in _clusters(matmul, tile, sms):
             suits = useful & suits
-            if config.ping_pong:  # it needs a second tile
-                suits = suits & (hopper_cost.tiles(matmul, config) * config.cluster > sms)
-            if suits.any() and not why_unfit(matmul, config, target):
-                least = shared_memory(matmul, config)
-                more = (room - least) // (shared_memory(matmul, replace(config, stages=3)) - least)
-                yield replace(config, stages=min(2 + more, _MOST_STAGES)), suits
+            if not suits.any() or tile_config.why_unfit(matmul, config, row):
+                continue
+            staged = footprint(matmul, config, row)
+            if (most := min(staged.most_stages(room), _MOST_STAGES)) > 1:
+                yield replace(config, stages=most), suits
+            # With half of the memory, the next kernel's blocks can start beside these.
+            half = (
+                staged.most_stages(budget.room_for_two(room)) if hopper_cost.is_light(matmul, config) else 0
+            )
+            if _FEWEST_HALVED <= half < most and (few := suits & (matmul.rows <= _FEW_ROWS)).any():
+                yield replace(config, stages=half), few
 
 
 def _clusters(matmul: Matmul, tile: TileConfig, multiprocessors: int) -> Iterator[tuple[TileConfig, Any]]:
     """The tile alone, beside others, or split along K; and for which rows there are tiles enough."""
     down, along = hopper_cost.tile_counts(matmul, tile)
-    yield tile, True
+    count = down * along * matmul.batches
+    second = np.logical_or(not tile.ping_pong, count > multiprocessors * matmul.parts)  # ping-pong needs one
+    yield tile, second
     for size, across in product((2, 4), (False, True)):
-        yield replace(tile, cluster=size, across=across), size <= (along if across else down)
-    if tile.m_repeats * tile.n_repeats == 1 and tile.n <= _MOST_SPLIT:
-        for parts in (x for x in _SPLITS if matmul.depth >= 2 * K_TILE * x):
-            resident = budget.resident_clusters(multiprocessors, parts)
-            yield replace(tile, split_k=parts), down * along * matmul.batches <= resident
+        if (tile.rows(wgmma.M) if across else tile.columns) % (size * CORE_ROWS) == 0:  # each fetches a share
+            yield replace(tile, cluster=size, across=across), second & (size <= (along if across else down))
+    for parts in _SPLITS:
+        deep = matmul.depth >= 2 * parts * k_tile(matmul, hopper_cost.any_row(matmul))
+        if deep and np.any(suits := count * parts <= _MOST_SPLIT_BLOCKS * multiprocessors):
+            yield replace(tile, split_k=parts), suits
 
 
 def _bands(matmul: Matmul, tile: TileConfig) -> list[int]:
@@ -157,9 +166,13 @@ def _unrolls(matmul: Matmul, tile: TileConfig) -> tuple[int, ...]:
     leaves a group no loop.
     """
     columns = static(matmul.m if tile.swap else matmul.n)
-    if not matmul.promotes or (columns is not None and columns < tile.columns):
+    if not promotes(matmul, hopper_cost.any_row(matmul)) or (columns is not None and columns < tile.columns):
         return (1,)
-    return tuple(x for x in (2, 4) if not matmul.grouped or matmul.depth >= 2 * x * K_TILE) or (1,)
+    return tuple(
+        x
+        for x in (2, 4)
+        if not matmul.grouped or matmul.depth >= 2 * x * k_tile(matmul, hopper_cost.any_row(matmul))
+    ) or (1,)
 
 
 def _is_wasteful(matmul: Matmul, tile: TileConfig) -> Any:
@@ -168,8 +181,11 @@ def _is_wasteful(matmul: Matmul, tile: TileConfig) -> Any:
     rows, columns = hopper_cost.oriented(matmul, tile)
     too_large = (tile.columns - 8 * tile.n_repeats >= columns) | (tile.rows(wgmma.M) - wgmma.M >= rows)
     too_small = tile.n < np.minimum(columns, 96 if tile.n_repeats > 1 or tile.ping_pong else 32)
-    if tile.swap:  # it is stored value by value; and a group that overflows it reads B again
-        awkward = (tile.m_repeats * tile.n > _MOST_SWAPPED) | (
+    if tile.transpose_stores:  # only the narrowest tile that covers M with as many
+        awkward = ceil_div(columns, tile.n) == ceil_div(columns, tile.n - 8)
+        awkward = awkward | (columns > _MOST_SWAPPED_ROWS)
+    elif tile.swap:  # a group that overflows it reads B again
+        awkward = (tile.m_repeats * tile.n > _MOST_SCATTERED) | (
             columns > (32 if matmul.grouped else _FEW_ROWS)
         )
     else:  # an odd width makes a narrow panel
@@ -199,7 +215,7 @@ def for_rows(matmul: Matmul, counts: Sequence[int], target: Target) -> list[Tile
     """For each M, the tiling that is estimated to be fastest, with its best band."""
     rows = np.array(counts)
     configs, masks = zip(*tilings(matmul.with_rows(rows), target), strict=True)
-    copies = np.array([len(tiles.repacked(matmul, config, wgmma.M)) for config in configs])
+    copies = np.array([len(repacked(matmul, config, instruction(matmul, config))) for config in configs])
     tiling, count = np.nonzero([np.broadcast_to(mask, rows.shape) for mask in masks])
     times = np.full((len(configs), len(counts)), np.inf)
     times[tiling, count] = estimate(matmul.with_rows(rows[count]), stacked(configs, tiling), target)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..codegen.tiles import budget
-from ..ir import ceil_div
-from ..match.matmul import Matmul
+from ..ir import ceil_div, itemsize
+from ..match.matmul import PROMOTION, Matmul
 from ..tensor_intrin import wgmma
-from .tiles import K_TILE, TileConfig
+from ..tensor_intrin.instruction import MatrixInstruction
+from .tile_config import TileConfig, k_tile, promotes
 
 _CYCLES_A_MICROSECOND = 1700
 _MACS_A_CYCLE = 4096
@@ -65,6 +66,29 @@ class Weights:
 WEIGHTS = Weights()
 
 
+def any_row(matmul: Matmul) -> MatrixInstruction:
+    """For what all widths have in common."""
+    row = wgmma.find(matmul.a.dtype, matmul.b.dtype)
+    assert row is not None
+    return row
+
+
+def is_light(matmul: Matmul, config: TileConfig) -> Any:
+    """Whether two such blocks have registers enough on one multiprocessor."""
+    fragments = config.m_repeats * config.n_repeats * matmul.parts + promotes(matmul, any_row(matmul))
+    return fragments * config.n // 2 <= budget.sums_for_two(config.warpgroups + config.ping_pong)
+
+
+def _line(matmul: Matmul) -> int:
+    """The bytes of a row of a K tile."""
+    return k_tile(matmul, any_row(matmul)) * itemsize(matmul.a.dtype)
+
+
+def _depth(matmul: Matmul) -> int:
+    """K, in bytes."""
+    return matmul.depth * itemsize(matmul.a.dtype)
+
+
 def oriented(matmul: Matmul, config: TileConfig) -> tuple[Any, Any]:
     """The extents along the instruction's rows and along its columns."""
     m, n = np.maximum(matmul.rows, 1), max(matmul.columns, 1)
@@ -84,7 +108,7 @@ def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: We
     blocks = tiles(matmul, config) * size
     rounds = np.maximum(1, blocks / room + 0.5) if matmul.grouped else np.ceil(blocks / room)
     rounds = rounds - w.idle_credit * (rounds - np.maximum(1, blocks / room))
-    steps = ceil_div(matmul.depth, K_TILE * config.split_k)
+    steps = ceil_div(matmul.depth, k_tile(matmul, any_row(matmul)) * config.split_k)
     finish = _epilogue(matmul, config, w)
     loop = steps * _step(matmul, config, np.minimum(blocks, room), w)
     between = np.where(config.ping_pong, np.maximum(w.hand_over, (finish - loop) / 2), finish)
@@ -92,7 +116,9 @@ def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: We
     compute += w.per_byte_read_again * _read_again(matmul, config, room // size)
     busy = _slowest(w.memory_sharpness, compute, _memory(matmul, config, w))
     total = w.launch + w.per_cluster_launch * (size - 1) + busy + finish
-    small = 2 * config.stages * (config.rows(wgmma.M) + config.columns * matmul.parts) * K_TILE < 220_000
+    small = (
+        2 * config.stages * (config.rows(wgmma.M) + config.columns * matmul.parts) * _line(matmul) < 220_000
+    )
     return total * (1 + w.crowded * small) / _CYCLES_A_MICROSECOND
 
 
@@ -112,7 +138,7 @@ def _memory(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
     parts = np.where(config.swap, matmul.parts, 1)
     sides = (rows * parts, along), (columns * matmul.parts // parts, down)
     read = sum(size * (1 + w.repeated_miss * (1 - 1 / readers)) for size, readers in sides)
-    return read * matmul.depth * (matmul.batches // matmul.parts) / w.dram_bytes
+    return read * _depth(matmul) * (matmul.batches // matmul.parts) / w.dram_bytes
 
 
 def _read_again(matmul: Matmul, config: TileConfig, clusters: Any) -> Any:
@@ -121,44 +147,44 @@ def _read_again(matmul: Matmul, config: TileConfig, clusters: Any) -> Any:
     band = np.minimum(config.band, down)
 
     def missed(count: Any) -> Any:
-        return 1 / (1 + (_KEPT_IN_L2 / np.maximum(count * matmul.depth, 1)) ** 4)
+        return 1 / (1 + (_KEPT_IN_L2 / np.maximum(count * _depth(matmul), 1)) ** 4)
 
     again = columns * matmul.parts * (ceil_div(down, band) - 1) * missed(columns * matmul.parts)
     again += rows * np.maximum(band * along / clusters - 1, 0) * missed(rows * band / down)
-    return again * matmul.depth * (matmul.batches // matmul.parts)
+    return again * _depth(matmul) * (matmul.batches // matmul.parts)
 
 
 def _step(matmul: Matmul, config: TileConfig, active: Any, w: Weights) -> Any:
     """One K tile."""
     rows, columns = config.rows(wgmma.M), config.columns * matmul.parts
     fragments = config.m_repeats * config.n_repeats * matmul.parts
-    read = (wgmma.M + config.n) * K_TILE
-    mma = np.maximum(wgmma.M * config.n * K_TILE / _MACS_A_CYCLE, read / _SHARED_BYTES_A_CYCLE)
+    read = (wgmma.M + config.n) * _line(matmul)
+    mma = np.maximum(wgmma.M * config.n * _line(matmul) / _MACS_A_CYCLE, read / _SHARED_BYTES_A_CYCLE)
     turn = w.turn
-    if matmul.promotes:
-        runs = config.n // np.where(config.swap, 4, np.gcd(config.n, K_TILE)) if matmul.scale_block else 0
+    if promotes(matmul, any_row(matmul)):
+        runs = config.n // np.where(config.swap, 4, np.gcd(config.n, PROMOTION)) if matmul.scale_block else 0
         each = mma + w.drain + w.promote * config.n + w.scale_run * runs
         turn = turn + w.rolled / config.unroll + fragments * each
     shared = np.where(config.across, rows, columns)
-    fetched = (rows + columns - shared * (1 - 1 / config.cluster)) * K_TILE
+    fetched = (rows + columns - shared * (1 - 1 / config.cluster)) * _line(matmul)
     limit = _slowest(
         w.sharpness,
         mma * fragments * config.warpgroups,
         turn,
-        (rows + columns) * K_TILE / w.block_bytes + w.per_shared_row * shared * (config.cluster == 2),
+        (rows + columns) * _line(matmul) / w.block_bytes + w.per_shared_row * shared * (config.cluster == 2),
         active * fetched / w.l2_bytes,
         (w.latency + w.coupling * (config.cluster > 1)) / (config.stages - 1),
     )
     limit *= 1 + w.shallow * (config.stages < 4) + w.lone * (fragments * config.warpgroups == 1)
     power = w.per_byte_read * read * fragments * config.warpgroups + w.per_byte_fetched * fetched
-    return limit + power + w.per_promoted * rows * columns * matmul.promotes
+    return limit + power + w.per_promoted * rows * columns * promotes(matmul, any_row(matmul))
 
 
 def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
     outputs = config.rows(wgmma.M) * config.columns
-    stalls = matmul.promotes | (config.m_repeats * config.columns > wgmma.WIDTHS[-1])
+    stalls = promotes(matmul, any_row(matmul)) | (config.m_repeats * config.columns > wgmma.WIDTHS[-1])
     each = w.per_output + w.per_stalled_output * stalls * (1 - config.ping_pong)
-    each += w.per_scattered_output * config.swap
+    each += w.per_scattered_output * config.swap * (1 - config.transpose_stores)
     each += w.per_heavy_output * matmul.has_heavy_epilogue * (1 + config.ping_pong)
     exchange = (w.exchange + w.per_exchanged * outputs) * (config.split_k > 1)
     return w.tile + each * outputs / config.split_k + exchange

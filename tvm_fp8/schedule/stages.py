@@ -23,8 +23,11 @@ class Blocks:
     out: Block  # the whole epilogue as one block; it alone knows the true extents
 
 
-def prepare(sch: s_tir.Schedule, matmul: Matmul, rows: int, columns: int, depth: int) -> Blocks:
-    """Pads M, N and K to multiples of these. With block scales, K is in whole blocks already.
+def prepare(
+    sch: s_tir.Schedule, matmul: Matmul, rows: int, columns: int, depth: int, blocks: int = 1
+) -> Blocks:
+    """Pads M, N and K to multiples of these. With block scales, K is in whole blocks already, and
+    the number of `blocks` is padded.
 
     Predicated blocks cannot be tensorized, hence the padding. The padded operands are views, which
     `inline_views` moves into the copies that read them.
@@ -43,8 +46,10 @@ def prepare(sch: s_tir.Schedule, matmul: Matmul, rows: int, columns: int, depth:
     for block, stage in {product: matmul.product, total: matmul.total}.items():
         loop_of = dict(zip(_bindings(sch, block), sch.get_loops(block), strict=True))
         sch.reorder(*[loop_of[at] for at in _axis_order(stage)])
-    *_, row, column, k = _axis_order(matmul.product)
+    *outer, row, column, k = _axis_order(matmul.product)
     multiples = {row: rows, column: columns, k: 1 if matmul.scale_block else depth}
+    if matmul.scale_block:
+        multiples[outer[-1]] = blocks
     sch.pad_einsum(product, [multiples.get(at, 1) for at in range(len(matmul.product.axes))])
     (reader,) = sch.get_consumers(product)
     if not sch.get(reader).same_as(sch.get(total if matmul.scale_block else out)):
@@ -56,17 +61,23 @@ def prepare(sch: s_tir.Schedule, matmul: Matmul, rows: int, columns: int, depth:
 
 def repack(sch: s_tir.Schedule, product: Block, read_index: int) -> None:
     """Gives an operand that cannot be fetched in place a padded, K-major copy in global memory."""
+    copy = k_major_copy(sch, product, read_index, "global")
+    sch.annotate(copy, KEEP, 1)
+
+
+def k_major_copy(sch: s_tir.Schedule, product: Block, read_index: int, scope: str) -> Block:
+    """A copy of an operand whose indices are (batch..., row, k). Zero padding becomes the copy's fill."""
     block = sch.get(product)
     source = block.reads[read_index].source
     (load,) = find(block.body, Load, lambda x: x.source.same_as(source))
     (store_indices,) = [[r.min for r in region.region] for region in block.writes]
     rank = {axis: at for at, axis in enumerate(store_indices)}
     order = sorted(range(len(load.indices)), key=lambda at: rank.get(load.indices[at], len(rank)))
-    copy = sch.cache_read(product, read_index, "global")
+    copy = sch.cache_read(product, read_index, scope)
     inline_views(sch, copy)
     if order != sorted(order):
         sch.transform_layout(copy, ("write", 0), lambda *at: [at[i] for i in order])
-    sch.annotate(copy, KEEP, 1)
+    return copy
 
 
 def inline_views(sch: s_tir.Schedule, block: Block) -> None:

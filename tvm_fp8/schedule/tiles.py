@@ -4,7 +4,6 @@ Only the MMA is tensorized. Copies, promotion and the epilogue stay ordinary loo
 that without `tensorize` the same schedule runs on the CPU.
 """
 
-from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -12,120 +11,14 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from ..codegen.tiles import marks
-from ..codegen.tiles.kernel import COLUMN_GROUP, MOST_CLUSTER
-from ..ir import Load, Var, ceil_div, find, itemsize, static, uses
-from ..match.epilogue import QUANTIZER_BLOCK
-from ..match.matmul import PROMOTION, Matmul, Operand
+from ..ir import Load, Var, find, itemsize, static, uses
+from ..match.matmul import Matmul
 from ..tensor_intrin.asynchronous import SHARED, intrin_name
 from ..tensor_intrin.instruction import MatrixInstruction
 from ..tensor_intrin.registry import get_intrin
 from . import stages
-from .aliases import with_aliases
 from .stages import Block
-
-K_TILE = PROMOTION  # one row of a 128-byte swizzle
-_SHIFT = 16  # bytes that a group's scales may have to start early
-_MOST_SCALES_A_TILE = 256  # coarse scales are fetched once a tile, for up to this many blocks of K
-
-
-@with_aliases
-@dataclass(frozen=True)
-class TileConfig:
-    """How one matmul is tiled. "Rows" are the instruction's: those of A, or of B if swapped."""
-
-    n: int = 128  # the instruction's width
-    warpgroups: int = 2  # each computes its own rows of the tile
-    m_repeats: int = 1  # the fragments that a warpgroup holds, one below the other
-    stages: int = 4  # K tiles in flight
-    cluster: int = 1  # neighbouring tiles that share the loads of one operand
-    across: bool = False  # they lie side by side, not one below the other
-    swap: bool = False  # B gives the rows, so that a small M wastes little
-    split_k: int = 1  # blocks that share one tile, each summing a part of K
-    band: int = 8  # tiles are walked in bands of this many tile rows, which keeps operands in L2
-    unroll: int = 1  # of the loop over K tiles
-    prefetch: int = 0  # K tiles of B that start towards L2 while the previous kernel still runs
-    n_repeats: int = 1  # the fragments that a warpgroup holds side by side
-    ping_pong: bool = field(default=False, kw_only=True)  # a second warpgroup takes every other tile
-
-    def rows(self, instruction_rows: int) -> int:
-        return self.warpgroups * self.m_repeats * instruction_rows
-
-    @property
-    def columns(self) -> int:
-        return self.n_repeats * self.n
-
-
-def why_unfit(matmul: Matmul, config: TileConfig) -> str | None:
-    """Why no tensor core could take this config."""
-    counts = (
-        config.n_repeats,
-        config.warpgroups,
-        config.m_repeats,
-        config.cluster,
-        config.split_k,
-        config.band,
-        config.unroll,
-    )
-    if min(counts) < 1 or config.stages < 2 or config.prefetch < 0:
-        return "there must be at least 2 stages, and 1 of everything else"
-    if config.cluster * config.split_k > MOST_CLUSTER or min(config.cluster, config.split_k) > 1:
-        return f"a cluster has up to {MOST_CLUSTER} blocks, and serves either `cluster` or `split_k`"
-    if config.split_k > 1 and matmul.scale_block and (static(matmul.k) or 1) % (K_TILE * config.split_k):
-        return "with block scales, split_k must divide the number of blocks of K"
-    if config.n_repeats > 1 and (config.split_k > 1 or config.swap or matmul.epilogue.amax):
-        return "`n_repeats` goes with neither swap, split-K nor a fused quantizer"
-    if config.ping_pong and (config.warpgroups > 1 or config.split_k > 1 or matmul.promotes):
-        return "`ping_pong` needs warpgroups=1, no split-K, and fast accumulation with no block scales"
-    if matmul.epilogue.gate and config.split_k > 1:
-        return "a gate cannot follow split-K"
-    if matmul.epilogue.amax and (config.n != QUANTIZER_BLOCK or config.swap or config.split_k > 1):
-        return f"a fused quantizer needs n = {QUANTIZER_BLOCK}, with no swap and no split-K"
-    return None
-
-
-def staged_inputs(matmul: Matmul, config: TileConfig, instruction_rows: int) -> tuple[int, int]:
-    """Upper bounds on the bytes of staged scales and biases: (for each stage, for the rest)."""
-    extents = [config.rows(instruction_rows), config.columns]
-    extents = extents[::-1] if config.swap else extents
-    each_stage = once = 0
-    for vector in matmul.vectors:
-        length = (1 if vector.axis is None else extents[vector.axis]) * (matmul.parts if vector.axis else 1)
-        if not vector.each_block:
-            once += 2 * _padded(length * vector.itemsize)
-        elif vector.coarse and _are_few(matmul):
-            if config.cluster > 2 and length > PROMOTION and length % PROMOTION:
-                length *= config.cluster  # TVM bounds these blocks' scales only by their whole cluster's
-            once += 2 * _padded(
-                (ceil_div(length, PROMOTION) + 2) * ceil_div(matmul.depth, K_TILE) * vector.itemsize
-            )
-        else:
-            each_stage += _padded(length * vector.itemsize + _SHIFT * matmul.grouped)
-    return each_stage, once
-
-
-def _padded(size: int) -> int:
-    return int(ceil_div(size, 128) * 128)
-
-
-def _are_few(matmul: Matmul) -> bool:
-    return static(matmul.k) is not None and ceil_div(matmul.depth, K_TILE) <= _MOST_SCALES_A_TILE
-
-
-def repacked(matmul: Matmul, config: TileConfig, instruction_rows: int) -> list[Operand]:
-    """The operands that need a copy in global memory first."""
-    down, along = (1, config.cluster) if config.across else (config.cluster, 1)
-    tile = down * config.rows(instruction_rows), along * config.columns
-    sides = zip((matmul.a, matmul.b), (matmul.m, matmul.n), tile[::-1] if config.swap else tile, strict=True)
-    return [
-        operand
-        for operand, extent, size in sides
-        if not (operand.in_place or (operand.in_place_unpadded and (static(extent) or 1) % size == 0))
-    ]
-
-
-def owners(config: TileConfig) -> int:
-    """How many of the split-K blocks finish a slice of the tile."""
-    return max(d for d in range(1, config.split_k + 1) if config.n // COLUMN_GROUP % d == 0)
+from .tile_config import TileConfig, has_few_scales, has_ragged_parts, k_tile, owners, promotes, repacked
 
 
 def apply(
@@ -141,6 +34,7 @@ class _Scheduler:
         self, sch: s_tir.Schedule, matmul: Matmul, config: TileConfig, row: MatrixInstruction, tensorize: bool
     ) -> None:
         self.sch, self.matmul, self.config, self.row, self.tensorize = sch, matmul, config, row, tensorize
+        self.promotes, self.k_tile = promotes(matmul, row), k_tile(matmul, row)
         self.shared = SHARED if tensorize else "global"
         self.down = 1 if config.across else config.cluster
         self.along = config.cluster if config.across else 1
@@ -158,7 +52,7 @@ class _Scheduler:
         self.attach_quantizer()
         self.stage_operands()
         self.stage_scales()
-        self.stage_epilogue_vectors()
+        self.stage_epilogue_inputs()
         self.mark_fragments()
         if self.tensorize:
             self.sch.tensorize(self.instruction_loop, get_intrin(intrin_name(self.row, self.config.swap)))
@@ -173,24 +67,26 @@ class _Scheduler:
         children, epilogue = sch.get_child_blocks(stages.root(sch)), matmul.epilogue
         self.amax = epilogue.amax and children[epilogue.amax.position]
         self.followers = [(children[stage.position], stage) for stage in epilogue.followers]
-        blocks = stages.prepare(sch, matmul, rows, columns, K_TILE * config.split_k)
+        blocks = stages.prepare(sch, matmul, rows, columns, self.k_tile * config.split_k, config.split_k)
         self.product, self.total, self.out = blocks.product, blocks.total, blocks.out
         if epilogue.gate:
             sch.compute_inline(self.out)
             self.out = children[epilogue.gate.position]
         else:
             stages.inline_maps(sch, self.out)
-        for operand in repacked(matmul, config, self.row.shape.m):
+        for operand in repacked(matmul, config, self.row):
             stages.repack(sch, self.product, operand.read_index)
         factor_axis = len(matmul.batch)
-        if matmul.promotes and not matmul.scale_block:
-            blocks_of_k, _ = sch.split(sch.get_loops(self.total)[-1], [None, PROMOTION])
+        if self.promotes and not matmul.scale_block:
+            blocks_of_k, _ = sch.split(sch.get_loops(self.total)[-1], [None, self.k_tile])
             self.product = sch.rfactor(blocks_of_k, factor_axis)
         self.running = self.total
         if config.split_k > 1:
-            parts, _ = sch.split(sch.get_loops(self.total)[-1], [config.split_k, None])
+            # Blocks of K beyond the last are zeros, and so are their staged scales: they need no guard.
+            k = sch.get_loops(self.total)[-1]
+            parts, _ = sch.split(k, [config.split_k, None], disable_predication=self.tensorize)
             self.running = sch.rfactor(parts, factor_axis)
-        if not matmul.promotes:
+        if not self.promotes:
             self.product = self.running
 
     def tile(self) -> None:
@@ -199,17 +95,17 @@ class _Scheduler:
         loops: list[Any] = list(sch.get_loops(self.running))
         batch, (i, j, *ranks, k) = loops[: len(self.matmul.batch)], loops[len(self.matmul.batch) :]
         parts = batch if self.matmul.epilogue.gate else []  # a gate's halves lie inside the tile
-        self.k_tiles, *k_inner = [k] if self.matmul.promotes else sch.split(k, [None, K_TILE])
+        self.k_tiles, *k_inner = [k] if self.promotes else sch.split(k, [None, self.k_tile])
         tiles, neighbours, (warpgroup, repeat, i), j = self.split_into_tiles(i, j, self.row_factors)
         *inside, j = sch.split(j, [config.n_repeats, config.n]) if config.n_repeats > 1 else [j]
         fragments = [repeat, *inside, *parts]
         self.fragment_loops = len(fragments)
         if self.has_small_blocks:
-            self.k_tiles, block = sch.split(k, [None, K_TILE // self.row.shape.k])
+            self.k_tiles, block = sch.split(k, [None, self.k_tile // self.row.shape.k])
             fragments.append(block)
         self.rank, self.tiles = [*ranks, *neighbours][0], [*batch[len(parts) :], *tiles]
         sch.reorder(*tiles, self.rank, self.k_tiles, warpgroup, *fragments, *self.oriented(i, j), *k_inner)
-        if self.matmul.promotes:
+        if self.promotes:
             sch.compute_at(self.product, fragments[-1], preserve_unit_loops=True)
         self.instruction_loop, j, k = sch.get_loops(self.product)[-3:]
         self.k_steps, k = sch.split(k, [None, self.row.shape.k])
@@ -283,9 +179,9 @@ class _Scheduler:
             sch.set_scope(block, 0, "local")
 
     def stage_operands(self) -> None:
-        """Zero padding is inlined in the copies, where it becomes the fill of a tensor copy."""
-        self.stage(self.product, self.matmul.a.read_index, self.k_tiles)
-        weights = self.stage(self.product, self.matmul.b.read_index, self.k_tiles)
+        for operand in (self.matmul.a, self.matmul.b):
+            copy = stages.k_major_copy(self.sch, self.product, operand.read_index, self.shared)
+            weights = self.attach_copy(copy, self.k_tiles)
         if self.config.prefetch:
             self.marks.append((weights, marks.PREFETCH, self.config.prefetch))
 
@@ -296,13 +192,13 @@ class _Scheduler:
         if self.has_small_blocks:
             stages.inline_maps(self.sch, self.running)
             return
-        few = _are_few(self.matmul)
+        few = has_few_scales(self.matmul)
         for index, loads, axes in self.inputs(self.running):
             each_row = any(x.same_as(axis) for load in loads for x in load.indices for axis in axes)
-            self.stage(self.running, index, self.rank if few and not each_row else self.k_tiles, maps=True)
+            self.stage(self.running, index, self.rank if few and not each_row else self.k_tiles)
 
-    def stage_epilogue_vectors(self) -> None:
-        """Scales and biases wait in shared memory, so that the epilogue never waits for a load of them."""
+    def stage_epilogue_inputs(self) -> None:
+        """Scales and biases, and with `preload` matrices too, wait in shared memory for the epilogue."""
         loop = self.tiles[-1] if self.config.split_k > 1 else self.rank
         for index, loads, axes in self.inputs(self.out):
             # A gather, or two places of one buffer, would stage far more than a tile's worth.
@@ -312,10 +208,10 @@ class _Scheduler:
             if (
                 simple
                 and alike
-                and not all(uses(loads, axis) for axis in axes)
+                and (self.config.preload or not all(uses(loads, axis) for axis in axes))
                 and itemsize(loads[0].source.dtype)
             ):
-                self.stage(self.out, index, loop, maps=True)
+                self.stage(self.out, index, loop)
         stages.inline_maps(self.sch, self.out)
 
     def mark_fragments(self) -> None:
@@ -323,13 +219,16 @@ class _Scheduler:
         if self.config.split_k > 1:
             self.mark_fragment(sch.decompose_reduction(self.total, self.parts), oriented=True)
             self.mark_fragment(self.total, oriented=True)
-        zero = sch.decompose_reduction(self.running, self.k_tiles)
-        self.marks.append((sch.get_loops(zero)[-3 - self.fragment_loops], marks.WARPGROUP, 1))
-        self.mark_fragment(zero)
-        if self.matmul.promotes:
+        if self.tensorize or not has_ragged_parts(self.matmul, self.config):  # TVM cannot, under that guard
+            zero = sch.decompose_reduction(self.running, self.k_tiles)
+            self.marks.append((sch.get_loops(zero)[-3 - self.fragment_loops], marks.WARPGROUP, 1))
+            self.mark_fragment(zero)
+        if self.promotes:
             self.mark_fragment(sch.decompose_reduction(self.product, self.k_steps))
             self.mark_fragment(self.running)
-        self.mark_tile(*sch.get_loops(self.out)[-2:])
+        rows = self.mark_tile(*sch.get_loops(self.out)[-2:])
+        if self.config.transpose_stores:
+            self.marks.append((rows, marks.TRANSPOSE, 1))
         if self.amax:
             rows, block, columns = sch.get_loops(self.amax)[-3:]
             sch.reorder(block, rows)
@@ -359,11 +258,15 @@ class _Scheduler:
             self.sch.reorder(*loops[::-1])
         self.marks += [(loop, marks.FRAGMENT, 1) for loop in loops]
 
-    def stage(self, block: Block, read_index: int, loop: Any, maps: bool = False) -> Any:
-        """Copies an input to shared memory under the loop. Returns the copy's outermost loop."""
+    def stage(self, block: Block, read_index: int, loop: Any) -> None:
+        """Copies an input to shared memory under the loop."""
+        copy = self.sch.cache_read(block, read_index, self.shared)
+        stages.inline_maps(self.sch, copy)
+        self.attach_copy(copy, loop)
+
+    def attach_copy(self, copy: Block, loop: Any) -> Any:
+        """Returns the copy's outermost loop."""
         sch = self.sch
-        copy = sch.cache_read(block, read_index, self.shared)
-        (stages.inline_maps if maps else stages.inline_views)(sch, copy)
         sch.compute_at(copy, loop, preserve_unit_loops=True, index=-2)
         loops = sch.get_loops(copy)[-len(sch.get(copy).iter_vars) :]
         self.marks += [(x, marks.COPY, 1) for x in loops]

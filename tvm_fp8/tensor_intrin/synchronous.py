@@ -23,7 +23,7 @@ RING = "fp8.ring"  # on a loop that starts with such copies: the number of stage
 SHARED_SCOPES = ("shared", "shared.dyn")
 STORE_SCOPES = ("global", *SHARED_SCOPES)
 
-_ROWS = {row.name: row for row in (*warp.ROWS, *wgmma.ROWS)}
+_ROWS = {row.name: row for row in (*warp.WARP_ROWS, *wgmma.ROWS)}
 _NAME = re.compile(r"(?P<family>\w+?)_(?P<shape>m\d+n\d+k\d+)_(?P<types>[^\W_]+_[^\W_]+)_?(?P<modifier>.*)")
 
 

@@ -7,11 +7,12 @@ from itertools import product
 
 from ..hardware.formats import E2M1, E2M3, E3M2, E4M3, E5M2
 from ..hardware.targets import Feature
+from ..ir import unpacked_size
 from .instruction import MatrixInstruction, Memory, Operand, Shape
 from .layout import COLUMN, ROW, Digit, FragmentLayout
 
 FAMILY = "tcgen05"
-M, K = 128, 32
+M, K = 128, 32  # K counts bytes of shared memory
 DTYPES = tuple(fmt.dtype for fmt in (E4M3, E5M2, E2M3, E3M2, E2M1))
 TENSOR_MEMORY_COLUMNS = 512
 
@@ -40,9 +41,19 @@ def accumulator_layout(n: int) -> FragmentLayout:
 
 
 ROWS = [
-    MatrixInstruction(FAMILY, Shape(M, n, K), a, b, d, Feature.TCGEN05, form, blocks=2 if form == PAIR else 1)
+    MatrixInstruction(
+        FAMILY,
+        Shape(M, n, K // unpacked_size(a.dtype)),
+        a,
+        b,
+        d,
+        Feature.TCGEN05,
+        form,
+        blocks=2 if form == PAIR else 1,
+    )
     for form, widths in WIDTHS.items()
     for n in widths
     for d in [Operand("float32", accumulator_layout(n), memory=Memory.TENSOR)]
-    for a, b in product(map(Operand.in_shared_memory, DTYPES), repeat=2)
+    for dtypes in [DTYPES, *([] if form == MICROSCALED else [("bfloat16",), ("float16",)])]
+    for a, b in product(map(Operand.in_shared_memory, dtypes), repeat=2)
 ]

@@ -5,7 +5,7 @@ from itertools import product
 from ..hardware.formats import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
 from ..hardware.targets import Feature
 from ..ir import unpacked_size
-from . import tcgen05, wgmma
+from . import tcgen05
 from .instruction import MatrixInstruction, Operand, Shape
 from .layout import COLUMN, ROW, Digit, FragmentLayout
 
@@ -105,14 +105,3 @@ CDNA_MFMA = [
 
 # Where several rows can do a job, the earliest is the best.
 WARP_ROWS = MMA_FP8 + MMA_F8F6F4 + MMA_INT8 + MMA_HALVES + MMA_WIDENING + RDNA4_WMMA + CDNA_MFMA
-
-# What FP8's wgmma is measured against. It has only the drained form.
-BF16_WGMMA = MatrixInstruction(
-    "wgmma",
-    Shape(wgmma.M, 64, 16),
-    Operand("bfloat16"),
-    Operand("bfloat16"),
-    Operand("float32", wgmma.accumulator_layout(64)),
-    Feature.WGMMA,
-)
-ROWS = [*WARP_ROWS, BF16_WGMMA]

@@ -38,7 +38,16 @@ def _rows(
 
 ROWS = [
     *_rows((E4M3.dtype, E5M2.dtype), "float32", WIDTHS, truncates=True),
+    *_rows(("bfloat16",), "float32", WIDTHS),
+    *_rows(("float16",), "float32", WIDTHS),
 ]
+
+
+_BY_TYPES = {(row.a.dtype, row.b.dtype, row.shape.n): row for row in ROWS}
+
+
+def find(a: str, b: str, n: int = WIDTHS[0]) -> MatrixInstruction | None:
+    return _BY_TYPES.get((a, b, n))
 
 
 def mnemonic(row: MatrixInstruction) -> str:

@@ -22,7 +22,7 @@ from ..records import annotations, lookup
 from ..records.folders import CONFIG
 from ..records.record import Record
 from ..schedule import stages
-from ..schedule.tiles import TileConfig
+from ..schedule.tile_config import TileConfig
 from .space import Space, spaces
 
 _OUR_SHARE_OF_MUTATIONS = 1.0  # beside TVM's, which add up to 1
@@ -37,12 +37,12 @@ def spaces_of(context: ms.TuneContext) -> dict[str, Space]:
 
 
 def is_narrow(matmul: Matmul) -> bool:
-    return min(tvm.DataType(x.dtype).bits for x in (matmul.a, matmul.b)) <= 8
+    return min(tvm.DataType(x.dtype).bits for x in (matmul.a, matmul.b)) <= 16
 
 
 @derived_object
 class MatmulRule(ms.schedule_rule.PyScheduleRule):
-    """Samples a config for each matmul with an operand of 8 bits or fewer, and keeps later rules off it.
+    """Samples a config for each matmul with an operand of 16 bits or fewer, and keeps later rules off it.
 
     It must come first among the rules, and needs `MatmulPostproc`.
     """

@@ -45,7 +45,7 @@ def test_assembles_cleanly_from_its_stored_trace(name):
     )
     tvm.ir.assert_structural_equal(sch.mod, replayed.mod)
     binary = build(tir.scheduled(replayed.mod, HOPPER), HOPPER).binary
-    assert f"wgmma.mma_async.sync.aligned.m64n{config.n}k32" in binary.ptx
+    assert f"wgmma.mma_async.sync.aligned.m64n{config.n}k" in binary.ptx
     assert ("multicast::cluster" in binary.ptx) == (config.cluster > 1)
     assert (binary.spilled_bytes, binary.lost_performance) == (0, [])
 

@@ -16,7 +16,7 @@ DRAINED = [(WGMMA, steps, 1, "shared") for steps in (1, 2, 4)] + [
     ("wgmma_m64n24k32_e5m2_e4m3", 3, 1, "shared.dyn"),
     ("wgmma_m64n8k32_e4m3_e5m2", 8, 2, "shared.dyn"),
     ("wgmma_m64n256k32_e5m2_e5m2", 2, 2, "shared"),
-    (warp.BF16_WGMMA.name, 4, 1, "shared.dyn"),
+    ("wgmma_m64n64k16_bf16_bf16", 4, 1, "shared.dyn"),
 ]
 
 

@@ -28,7 +28,8 @@ from ...ir import (
 )
 from ..layouts.shared import CORE_ROWS, SharedLayout
 from . import marks, ops
-from .kernel import FETCH, LOAD, WARP, Kernel, Nest, in_role, rewrite_loops, serial, shared
+from .kernel import FETCH, LOAD, PRELOAD, WARP, Kernel, Nest, in_role, rewrite_loops, serial, shared
+from .step import touched
 
 TMA_ALIGNMENT = 16  # bytes: of a tensor's rows, and of a box's first column
 TMA_DESTINATION_ALIGNMENT = 128
@@ -113,6 +114,7 @@ def lower_copies(kernel: Kernel) -> Kernel:
     shares = {mma.operands[1].source: row.blocks for mma in mmas}
     heights = {x.source: n for mma in mmas for x, n in zip(mma.operands, row.shape, strict=False)}
     each_k_tile = {loop.loop_var for loop in kernel.changed(kernel.k_loop).loops(marks.COPY)}
+    in_k_loop = touched(kernel.k_loop)
     layouts: dict[Buffer, SharedLayout] = {}
     resized: dict[Buffer, Buffer] = {}
     skipped: dict[Buffer, Expr] = {}
@@ -129,8 +131,14 @@ def lower_copies(kernel: Kernel) -> Kernel:
             if share > 1 or not itemsize(old.dtype):
                 shape = [*old.shape[:-2], old.shape[-2] // share, old.shape[-1]]
                 resized[old] = shared(old.name, shape, old.dtype if itemsize(old.dtype) else "uint8")
-            return in_role(LOAD, *_load_matrix(kernel, nest, box, layouts[old], share))
+            return in_role(LOAD, *_load_operand(kernel, nest, box, layouts[old], share))
         if loop.loop_var not in each_k_tile:
+            if old not in in_k_loop and (box := _preloaded_box(nest, analyzer)):
+                shape = [*map(int, old.shape[-2:])]  # the whole tile, even where the tensor is smaller
+                layouts[old] = SharedLayout.widest(
+                    shape[not box.transposed] * itemsize(old.dtype), box.transposed
+                )
+                return in_role(PRELOAD, *_load_matrix(nest, box, layouts[old], shape))
             return _fetch(kernel, nest, asynchronous=False)
         # What a copy's own guards skip is undefined, so the engine may fill that too.
         box = source_box(replace(nest, guards=()), 1, analyzer) if prod(nest.extents[:-1]) == 1 else None
@@ -148,17 +156,33 @@ def lower_copies(kernel: Kernel) -> Kernel:
     return kernel.moved(resized, place)
 
 
-def _load_matrix(kernel: Kernel, nest: Nest, box: Box, layout: SharedLayout, share: int) -> list[Stmt]:
-    """A tensor copy for each slab. What all blocks of the cluster need, each fetches a part of."""
+def _preloaded_box(nest: Nest, analyzer: Any) -> Box | None:
+    """The box of a copy that fills a whole matrix, if TMA can take it."""
+    shape = [*map(int, nest.buffer.shape)]
+    box = source_box(nest, 2, analyzer) if min(shape[-2:]) > 1 and len(shape) > 1 else None
+    if box is None or not box.aligned(analyzer) or box.buffer.dtype != nest.buffer.dtype:
+        return None
+    rows, columns = SharedLayout(transposed=box.transposed).oriented(*shape[-2:])
+    return box if rows % CORE_ROWS == 0 and columns % row_unit(box.buffer.dtype) == 0 else None
+
+
+def _load_operand(kernel: Kernel, nest: Nest, box: Box, layout: SharedLayout, share: int) -> list[Stmt]:
+    """What all blocks of the cluster need, each fetches a part of."""
     rows, columns = matrix_shape(nest)
     *leading, top, left = box.corner
     if share > 1:
         rows //= share
         first, second = layout.oriented(top, left)
         top, left = layout.oriented(first + like(first, kernel.rank * rows), second)
-    length, breadth = layout.oriented(rows, columns)
+    length, _ = layout.oriented(rows, columns)
     same_for_all = not uses(box.corner, kernel.rank) and length % (kernel.cluster * CORE_ROWS) == 0
     blocks = kernel.cluster if same_for_all and kernel.instruction.blocks == 1 else 1
+    return _load_matrix(nest, replace(box, corner=[*leading, top, left]), layout, [rows, columns], blocks)
+
+
+def _load_matrix(nest: Nest, box: Box, layout: SharedLayout, shape: list[int], blocks: int = 1) -> list[Stmt]:
+    """A tensor copy for each slab."""
+    (*leading, top, left), (length, breadth) = box.corner, layout.oriented(*shape)
     height = next(h for h in range(TMA_MOST_BOX * blocks, 0, -CORE_ROWS * blocks) if length % h == 0)
     width, depth = (
         layout.swizzle // unpacked_size(nest.buffer.dtype),

@@ -9,13 +9,10 @@ from tvm.script import tirx as T
 
 from ...ir import (
     Buffer,
-    Call,
     Expr,
     Stmt,
     cast,
-    dtype_of,
     itemsize,
-    op_name,
     rewrite,
     seq,
     statements,
@@ -26,17 +23,23 @@ from ...ir import (
 from ...tensor_intrin.asynchronous import SHARED
 from ...tensor_intrin.instruction import Memory
 from ..layouts.shared import ALIGNMENT
-from . import budget, marks, ops
-from .kernel import ALL_LANES, COMPUTE, FETCH, ISSUE, LOAD, SETUP, WARP, Kernel, redirect, role_of, serial
+from . import activations, budget, marks, ops
+from .kernel import (
+    ALL_LANES,
+    COMPUTE,
+    FETCH,
+    ISSUE,
+    LOAD,
+    PRELOAD,
+    SETUP,
+    WARP,
+    Kernel,
+    redirect,
+    role_of,
+    serial,
+)
 from .ptx import Emitter, Rules, TensorCores, block_sync, elected, ptx, u32
 from .step import step_of
-
-_SIGMOID = """__device__ __forceinline__ float fp8_sigmoid(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * -1.44269504f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1.0f + x));
-  return x;
-}
-"""
 
 
 def emit_instructions(tensor_cores: Mapping[Memory, type[TensorCores]]) -> Any:
@@ -81,7 +84,7 @@ def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
     emitter = Emitter(kernel, warp % kernel.warps)
     cores = family(kernel, emitter)
     rules = emitter.rules() | cores.rules()
-    roles = {role_of(stmt): _instructions(stmt.body, rules) for stmt in statements(grid.body)}
+    roles = {role_of(stmt): _instructions(stmt.body, rules, emitter) for stmt in statements(grid.body)}
 
     loader = kernel.warpgroups * kernel.warps  # the producers' warps follow those that compute
     setup = [
@@ -92,14 +95,16 @@ def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
     ]
     fetch = when(warp == loader + 1, roles[FETCH], ptx("cp.async.wait_all")) if FETCH in roles else None
     producers = tirx.IfThenElse(warp == loader, when(elected(), roles[LOAD]), fetch)
+    if PRELOAD in roles:
+        producers = tirx.IfThenElse(warp == loader + 3, when(elected(), roles[PRELOAD]), producers)
     if ISSUE in roles:
         issues = when(
             kernel.rank == 0 if kernel.instruction.blocks > 1 else None, when(elected(), roles[ISSUE])
         )
         producers = tirx.IfThenElse(warp == loader + 2, issues, producers)
     sync = block_sync(kernel, publishes=False)
-    multicast = any(step.blocks > 1 for step in ops.Release.within(grid))
-    # No block may end while others arrive at its barriers.
+    # No block may end while others arrive at its barriers. In split-K, each has waited for all of those.
+    multicast = not kernel.split_k and any(step.blocks > 1 for step in ops.Release.within(grid))
     start, end = cores.around(warp == loader + 2, sync, sync if multicast else [])
     consumers = roles[COMPUTE]
     if launch.rebalanced:
@@ -131,7 +136,7 @@ def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
     return when(None if static(grid.extent) else grid.extent > 0, emitter.maps.encode(), body)
 
 
-def _instructions(body: Stmt, rules: Rules) -> Stmt:
+def _instructions(body: Stmt, rules: Rules, emitter: Emitter) -> Stmt:
     def on_step(stmt: Any) -> Stmt:
         step = step_of(stmt)
         return seq(rules[type(step)](step)) if step else stmt
@@ -147,12 +152,6 @@ def _instructions(body: Stmt, rules: Rules) -> Stmt:
         """A tensor may have more than 2^31 elements, whatever the type of its extents."""
         return buffer, [cast("int64" if buffer.scope() == "global" else "int32", index) for index in indices]
 
-    body = rewrite(body, Call, _branch_free_sigmoid)
-    return redirect(rewrite(rewrite(body, tirx.Evaluate, on_step), tirx.For, on_loop), widened)
-
-
-def _branch_free_sigmoid(call: Any) -> Expr:
-    """Its error is far inside the sum's own, at a fifth of the exact one's instructions."""
-    if not op_name(call).endswith(".sigmoid") or dtype_of(call) != "float32":
-        return call
-    return T.cuda.func_call("fp8_sigmoid", call.args[0], source_code=_SIGMOID, return_type="float32")
+    body = activations.approximated(body)
+    body = rewrite(rewrite(body, tirx.Evaluate, on_step), tirx.For, on_loop)
+    return redirect(redirect(body, emitter.swizzled), widened)

@@ -4,13 +4,12 @@ A local buffer that is written at `[rank]` and read at other ranks is exchanged.
 `t` of the tile's columns, and reads every block's part of it from its own shared memory, in rank order.
 """
 
-from math import prod
 from typing import Any
 
 from tvm import tirx
 
-from ...ir import Buffer, Expr, Load, Stmt, find, itemsize, rewrite, seq, statements, static, when
-from . import marks, ops
+from ...ir import Buffer, Expr, Load, Stmt, find, rewrite, seq, statements, static, when
+from . import budget, marks, ops
 from .kernel import GROUP_VALUES, SETUP, Kernel, in_role, shared, unrolled, with_body
 
 
@@ -24,11 +23,19 @@ class Exchange:
             if _is(index, kernel.rank)
         }
         self.inboxes: dict[Buffer, Buffer] = {}  # by the registers that fill them
-        self.barrier = shared("received", [1], "uint64")
+        self.barrier, self.ready = shared("received", [1], "uint64"), shared("ready", [1], "uint64")
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [*self.inboxes.values(), self.barrier]
+        return [*self.inboxes.values(), self.barrier, self.ready]
+
+    @property
+    def size(self) -> int:
+        return sum(map(budget.size, self.inboxes.values()))
+
+    @property
+    def is_overlaid(self) -> bool:
+        return budget.is_overlaid(self.size)
 
     def is_remote(self, load: Any) -> bool:
         return load.source in self.rank_axis and static(load.indices[self.rank_axis[load.source]]) is not None
@@ -55,7 +62,11 @@ class Exchange:
             at for at, s in enumerate(steps) if find(s, Load, lambda x: x.source in self.inboxes.values())
         )
         steps.insert(first, self._send_and_wait())
-        init = in_role(SETUP, ops.BarrierInit(self.barrier[0], 1))
+        k = self.kernel
+        ready = (
+            [ops.BarrierInit(self.ready[0], k.cluster * k.warpgroups * k.warps)] if self.is_overlaid else []
+        )
+        init = in_role(SETUP, ops.BarrierInit(self.barrier[0], 1), *ready)
         inner = tile.loop_var
         return seq(
             init,
@@ -64,18 +75,20 @@ class Exchange:
 
     def _send_and_wait(self) -> Stmt:
         k, barrier = self.kernel, self.barrier[0]
-        sends, expected, owners = [], 0, 0
+        sends: list[Any] = []
+        if self.is_overlaid:  # no block's MMAs may still read where the parts go
+            sends += [ops.Release(self.ready[0], k.cluster), ops.Wait(self.ready[0], 0)]
+        owners = 0
         for own, inbox in self.inboxes.items():
             groups = int(inbox.shape[2])
             owners = int(own.shape[0]) // (groups * GROUP_VALUES)
-            expected += prod(map(int, inbox.shape)) * itemsize(inbox.dtype)
 
             def send(at: Expr, own: Buffer = own, inbox: Buffer = inbox, groups: int = groups) -> Expr:
                 slot = inbox[k.rank, k.warpgroup, at % groups, k.thread, 0]
                 return ops.Send(slot, at // groups, barrier, own[at * GROUP_VALUES])
 
             sends.append(unrolled("group", owners * groups, send))
-        announce = when(tirx.all(k.warpgroup == 0, k.thread == 0), ops.Expect(barrier, expected))
+        announce = when(tirx.all(k.warpgroup == 0, k.thread == 0), ops.Expect(barrier, self.size))
         return seq(*sends, when(k.rank < owners, announce, ops.Wait(barrier, 0)))
 
 

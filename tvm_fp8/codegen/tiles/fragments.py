@@ -107,6 +107,8 @@ class _Distributor:
         body = rewrite_loops(body, marks.FRAGMENT, self.nest)
         body = self.exchange.connect(body)
         kernel = replace(self.kernel, split_k=bool(self.exchange.inboxes))
+        for inbox in self.exchange.inboxes.values():
+            kernel = kernel.stored(inbox, overlaid=self.exchange.is_overlaid)
         return kernel.changed(body, [*self.added, *self.exchange.buffers])
 
     def allocate(self, name: str, count: int, dtype: Any) -> Buffer:

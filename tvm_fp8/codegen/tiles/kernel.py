@@ -30,9 +30,10 @@ GROUP_VALUES = 4
 SETUP = "setup"  # one thread, before the others start
 LOAD = "load"  # one thread: tensor copies
 FETCH = "fetch"  # one warp: small copies
+PRELOAD = "preload"  # one thread: tensor copies of the matrices that the epilogue reads
 ISSUE = "issue"  # one thread: MMAs into tensor memory
 COMPUTE = "compute"
-PRODUCERS = (LOAD, FETCH)  # the roles that fill shared memory
+PRODUCERS = (LOAD, FETCH, PRELOAD)  # the roles that fill shared memory
 
 
 class Home(NamedTuple):
@@ -51,6 +52,7 @@ class Storage(NamedTuple):
 
     layout: SharedLayout | None = None  # of its last two axes; None is row-major
     offset: int | None = None  # in the arena, in bytes
+    overlaid: bool = False  # it is used only after the last K tile, and lies where the operands do
 
     def annotation(self) -> str:
         return json.dumps([self.layout and astuple(self.layout), *self[1:]])

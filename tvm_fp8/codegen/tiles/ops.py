@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...ir import Expr
+from ...ir import Buffer, Expr, Stmt
 from ...tensor_intrin.ops import MMA_ASYNC
 from .step import Barrier, Read, Step, Written
 
@@ -39,6 +39,11 @@ class Mma(Step):
     row_scales: Expr = None
     column_scales: Expr = None
     scale_byte: Expr = None
+
+
+def operands_of(root: Stmt) -> set[Buffer]:
+    """The buffers that its MMAs read."""
+    return {place.source for mma in Mma.within(root) for place in (mma.rows, mma.columns)}
 
 
 @dataclass

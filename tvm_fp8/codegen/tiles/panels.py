@@ -9,7 +9,7 @@ from tvm import tirx
 
 from ...ir import Buffer, Expr, Stmt, cast, dtype_of, itemsize, only_clips, overshoot, uses
 from ..layouts.shared import LINE, SWIZZLES
-from . import ops
+from . import marks, ops
 from .copies import TMA_ALIGNMENT, Box, swept_box
 from .kernel import Nest, unrolled
 
@@ -48,24 +48,24 @@ class Plan:
                 def fill(at: Expr, words: Buffer = words, first: int = first) -> Any:
                     return tirx.BufferStore(words, value(first + at), [at])
 
-            *leading, left = self.box.corner
-            corner = self.box.buffer[(*leading, left + done)]
-            store = ops.StorePanel(words[0], corner, width, False, self.valid_rows)
+            *leading, top, left = self.box.corner
+            place = (top + done, left) if self.box.transposed else (top, left + done)
+            corner = self.box.buffer[(*leading, *place)]
+            store = ops.StorePanel(words[0], corner, width, self.box.transposed, self.valid_rows)
             stores += [unrolled("w", int(words.shape[0]), fill), store.stmt()]
             done += width
         return stores
 
 
 def plan(nest: Nest, analyzer: Any) -> Plan | None:
-    """None if the copy engine cannot store it: transposed, unaligned, or under a guard of another kind."""
+    """None if TMA cannot store it: unaligned, transposed unasked, or under a guard of another kind."""
     dtype, (row, column) = str(nest.buffer.dtype), nest.variables
     box = swept_box(nest.buffer, nest.indices, nest.variables, analyzer)
     size, left = itemsize(dtype), nest.extents[1] * itemsize(dtype)
     if (
         box is None
-        or box.transposed
         or not box.aligned(analyzer)
-        or dtype not in (*PACKED, "float32")
+        or dtype not in (*PACKED, "float32", "int32")
         or left % TMA_ALIGNMENT
     ):
         return None
@@ -78,6 +78,9 @@ def plan(nest: Nest, analyzer: Any) -> Plan | None:
             if excess is None or uses(limit := analyzer.simplify(row - excess), row, column):
                 return None
             limits.append(cast("int32", limit))
+    # stmatrix transposes only 16-bit values.
+    if box.transposed and (size != 2 or limits or not marks.value(nest.loops[0], marks.TRANSPOSE, 0)):
+        return None
     valid_rows = tirx.max(reduce(tirx.min, limits), 0) if limits else None
     widths = []
     while left:

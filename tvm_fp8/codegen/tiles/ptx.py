@@ -1,7 +1,7 @@
 """The PTX of a tile kernel's steps, but for those of the tensor cores: copies, barriers and panels."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import reduce
 from typing import Any
 
 from tvm import tirx
@@ -65,6 +65,7 @@ class Emitter:
     def __init__(self, kernel: Kernel, warp: Expr) -> None:
         self.kernel, self.maps = kernel, TensorMaps()
         self.layouts = {buffer: x.layout for buffer, x in kernel.storage.items() if x.layout}
+        self.operands = ops.operands_of(kernel.body)
         self.warp, self.lane = warp, kernel.thread % WARP
         self.base = tirx.Var("base", "uint32")  # of the arena, in the shared window
         self.remote = registers("remote", 2, "uint32")
@@ -109,6 +110,17 @@ class Emitter:
     def at(self, place: Any, beyond: Expr = 0) -> Expr:
         return self.base + u32(self.offset(place) + beyond)
 
+    def swizzled(self, buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]] | None:
+        """Where an ordinary load finds an element of a buffer that has a layout."""
+        if buffer not in self.layouts:
+            return None
+        layout, size = self.layouts[buffer], itemsize(buffer.dtype)
+        shape, (*outer, column) = layout.slabs(list(buffer.shape), [cast("int32", x) for x in indices], size)
+        rows = reduce(lambda total, axis: total * axis[0] + axis[1], zip(shape, outer, strict=False), 0)
+        chunk = CHUNK // size
+        element = rows * shape[-1] + (column // chunk ^ layout.turn(outer[-1])) * chunk + column % chunk
+        return buffer, [*[0] * (len(indices) - 1), element]
+
     def descriptor(self, tile: Any, fields: int) -> Expr:
         """The address joins the other fields in 32 bits, which is all that changes from stage to stage."""
         start = self.offset(tile, CHUNK) + (fields & _LOW_WORD)
@@ -133,10 +145,6 @@ class Emitter:
             return ptx(text, self.at(to), *box, barrier)
         share = self.kernel.rank * (step.rows // blocks * step.columns * itemsize(to.source.dtype))
         return ptx(text + ".multicast::cluster", self.at(to, share), *box, barrier, T.uint16(2**blocks - 1))
-
-    @cached_property
-    def operands(self) -> set[Buffer]:
-        return {x.source for mma in ops.Mma.within(self.kernel.body) for x in (mma.rows, mma.columns)}
 
     def prefetch_tile(self, step: ops.PrefetchTile) -> Expr:
         rank, box = self.box(step.source, step.rows, step.columns, step.blocks)
@@ -168,9 +176,13 @@ class Emitter:
 
     def store_panel(self, step: ops.StorePanel) -> Stmt:
         output, (*leading, top, left) = step.to.source, step.to.indices
-        top, size = top + self.kernel.first_row(self.warp), itemsize(output.dtype)
-        panel = _Panel(self, step.slot, step.columns * size)
-        rank, box = self.box(output[(*leading, top, left)], WARP_ROWS, step.columns)
+        first, size = self.kernel.first_row(self.warp), itemsize(output.dtype)
+        if step.transposed:
+            left, shape = left + first, (step.columns, WARP_ROWS)
+        else:
+            top, shape = top + first, (WARP_ROWS, step.columns)
+        panel = _Panel(self, step.slot, shape[1] * size)
+        rank, box = self.box(output[(*leading, top, left)], *shape)
         text = f"cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group"
         store = when(elected(), ptx(text, *box, self.at(step.slot)))
         if step.valid_rows is not None:  # the copy engine would also write rows of the next group
@@ -181,7 +193,7 @@ class Emitter:
         return seq(
             ptx("cp.async.bulk.wait_group.read", int(step.in_flight)),
             T.cuda.warp_sync(),
-            panel.write(step.words.source, size),
+            panel.write(step.words.source, size, step.transposed),
             ptx("fence.proxy.async.shared::cta"),
             T.cuda.warp_sync(),
             store,
@@ -209,14 +221,18 @@ class _Panel:
         pattern = SharedLayout(self.width).turn(row) * CHUNK
         return self.emitter.at(self.slot, row * self.width + (byte ^ pattern))
 
-    def write(self, words: Buffer, size: int) -> Stmt:
+    def write(self, words: Buffer, size: int, transposed: bool) -> Stmt:
         lane, count = self.lane, int(words.shape[0])
         if size == 2:
             step = min(4, count)
 
             def matrices(at: Expr) -> Expr:
-                address = self.at(lane % WARP_ROWS, (at * 2 + lane // WARP_ROWS % (step // 2)) * CHUNK)
-                text = f"stmatrix.sync.aligned.m8n8.x{step}.shared.b16"
+                """Each lane names a row of one of the 8x8 matrices, which go down and then across."""
+                across = at * 2 + lane // WARP_ROWS % (step // 2)
+                address = self.at(lane % WARP_ROWS, across * CHUNK)
+                if transposed:
+                    address = self.at(across * CORE_ROWS + lane % CORE_ROWS, lane // CORE_ROWS % 2 * CHUNK)
+                text = f"stmatrix.sync.aligned.m8n8.x{step}{'.trans' if transposed else ''}.shared.b16"
                 return ptx(text, address, *[words[at * step + x] for x in range(step)])
 
             return unrolled("w", count // step, matrices)

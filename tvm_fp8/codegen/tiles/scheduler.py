@@ -22,12 +22,12 @@ def make_persistent(kernel: Kernel) -> Kernel:
             load_tile(a, k_full)            while tiles are left:; load_tile(a, k_full)
     """
     scheduler = TileScheduler(kernel)
-    roles = []
+    prefetch, roles = scheduler.prefetch(), []
     for stmt in statements(kernel.body):
         role = role_of(stmt)
-        start: list[Any] = [] if role == SETUP else [ops.WaitForGrid()]
+        start: list[Any] = prefetch if role == SETUP else [ops.WaitForGrid()]
         if role == LOAD:
-            start = [*scheduler.prefetch(stmt), *start, ops.StartNextGrid()]
+            start.append(ops.StartNextGrid())
         body = ops.PrefetchTile.rewrite(stmt.body, lambda _: seq())
         roles.append(in_role(role, *start, rewrite_loops(body, marks.TILE, scheduler.loop)))
     return kernel.changed(
@@ -93,12 +93,11 @@ class TileScheduler:
             ]
         return binds
 
-    def prefetch(self, role: Stmt) -> list[Stmt]:
+    def prefetch(self) -> list[Stmt]:
         """The first K tiles may start towards L2 early: L2 is coherent, so that reads nothing stale."""
-        loads = ops.PrefetchTile.within(role)
+        loads, k_loop = ops.PrefetchTile.within(self.kernel.body), self.kernel.k_loop
         if self.bounds or not loads:
             return []
-        (k_loop,) = find(role, tirx.For, lambda x: marks.STAGES in x.annotations)
         depth = tirx.min(k_loop.extent, like(k_loop.extent, loads[0].k_tiles))
         return [
             *self.place(self.tiles, self.cluster),

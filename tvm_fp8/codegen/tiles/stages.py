@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from ...ir import Buffer, Stmt, bits, ceil_div, find, itemsize, rewrite, seq, statements, when
-from . import marks, ops
+from . import budget, marks, ops
 from .copies import TMA_DESTINATION_ALIGNMENT
 from .kernel import COMPUTE, PRODUCERS, WARP, Kernel, in_role, role_of, shared, with_body
 from .ring import PREVIOUS, STAGE, Ring
@@ -28,10 +28,8 @@ def pipeline_stages(kernel: Kernel) -> Kernel:
     copies = [step for step in statements(tile_loop.body) if role_of(step) in PRODUCERS]
     for role in dict.fromkeys(map(role_of, copies)):
         buffers = _filled([step for step in copies if role_of(step) == role])
-        # What only the epilogue reads has a whole K loop to arrive, unless that loop runs beside the previous
-        # epilogue. What the loop itself reads is fetched a tile ahead.
-        ahead = kernel.home.issuer != COMPUTE or not touched(k_loop).isdisjoint(buffers)
-        stages = (2 if ahead else 1) * (2 if kernel.ping_pong else 1)
+        in_k_loop = not touched(k_loop).isdisjoint(buffers)
+        stages = budget.tile_stages(kernel.instruction, kernel.ping_pong, in_k_loop)
         kernel = _pipeline(kernel, tile_loop.loop_var, "tile", stages, COMPUTE, buffers)
     return kernel
 
@@ -96,8 +94,7 @@ def _produce(kernel: Kernel, ring: Ring, copies: Stmt, reader: str) -> tuple[Stm
         expect = ops.Expect(ring.filled, sharers * sum(map(_transferred, tiles)))
         loads = ops.LoadTile.rewrite(copies, lambda load: replace(load, barrier=ring.filled))
         # What threads have read, the copy engine may overwrite only after a fence.
-        operands = {x.source for mma in ops.Mma.within(kernel.body) for x in (mma.rows, mma.columns)}
-        fence = [] if operands.issuperset(written(copies)) else [ops.FenceProxy()]
+        fence = [] if ops.operands_of(kernel.body).issuperset(written(copies)) else [ops.FenceProxy()]
         return seq(*fence, when(kernel.rank == 0 if sharers > 1 else None, expect), loads), 1
     kinds = (ops.Arrive, find(copies, tirx.BufferStore)), (ops.ArriveCopied, ops.CopyWord.within(copies))
     signals = [signal(ring.filled) for signal, used in kinds if used]

@@ -7,14 +7,15 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from ... import ir
-from ...hardware.formats import FORMATS, SUB_BYTE
+from ...hardware.formats import SUB_BYTE
 from ...hardware.targets import Architecture
 from ...ir import Expr, Stmt
+from ...tensor_intrin import wgmma
 from ...tensor_intrin.instruction import MatrixInstruction, Operand, short_name
 from ...tensor_intrin.warp import F8F6F4, SATURATING
 from . import containers
 from .kernel import Place, Run, load_runs, new_buffer
-from .swizzle import panel_bytes
+from .swizzle import layout_of
 from .verify import CORE_ROWS
 from .widen import widen
 
@@ -120,8 +121,7 @@ def _pick(values: list[int], index: Expr) -> Expr:
 
 def _drained_wgmma(variant: str, row: MatrixInstruction, d: list[Place], a: Place, b: Place) -> Stmt:
     pins = [T.cuda.func_call("fp8_pin_sum", place.address(), source_code=_PIN) for place in d]
-    # Add to the sums, and negate neither operand. Only 16-bit operands have the two flags that transpose.
-    flags = [T.bool(True), 1, 1] + ([0, 0] if row.a.dtype not in FORMATS else [])
+    flags = [T.bool(True), *wgmma.immediates(row, False, False)]  # add to the sums; both are K-major
     operands = *[place.load() for place in d], _descriptor(a), _descriptor(b), *flags
     return ir.seq(
         *pins,
@@ -134,10 +134,7 @@ def _drained_wgmma(variant: str, row: MatrixInstruction, d: list[Place], a: Plac
 
 
 def _descriptor(tile: Place) -> Expr:
-    panel = panel_bytes(tile.buffer)
-    # The leading offset goes unused when k is innermost and swizzled.
-    offsets = CORE_ROWS * panel // _UNIT << _STRIDE_SHIFT | 1 << _LEADING_SHIFT
-    fields = tirx.const(_SWIZZLE_CODES[panel] << _SWIZZLE_SHIFT | offsets, "uint64")
+    fields = tirx.const(layout_of(tile.buffer).wgmma_descriptor(tile.buffer.shape), "uint64")
     address = T.cuda.cvta_generic_to_shared(tile.address()) & tirx.const(_ADDRESS_MASK, "uint32")
     start = address // tirx.const(_UNIT, "uint32")
     return fields | start.astype("uint64")

@@ -1,8 +1,6 @@
 """Lays out the operands in shared memory, so that the tensor cores read them without bank conflicts.
 
-A buffer is cut along k into panels of 128, 64 or 32 bytes a row. Within a panel, the pieces of a row trade
-places by an XOR with the row's number. These are the three layouts that wgmma's descriptors know, and they
-serve ldmatrix as well.
+Each takes the widest `SharedLayout` that its rows allow, which serves ldmatrix as well as wgmma.
 """
 
 from math import prod
@@ -15,26 +13,23 @@ from ... import ir
 from ...ir import Buffer, Expr, Stmt
 from ...tensor_intrin.ops import MMA_SYNC
 from ...tensor_intrin.warp import WIDENING
+from ..layouts.shared import CHUNK, SharedLayout
 from .kernel import Kernel, Place, is_shared, map_children, new_buffer, refusal, width
 from .verify import CORE_ROWS, collectives, leaves, nearest_loop, shared_operands
 
-BANK_BYTES = 128  # all banks together
-PIECE = 16  # bytes
-_PANELS = (128, 64, 32, PIECE)
 STATIC_LIMIT = 48 * 1024  # of CUDA's scope "shared"
 _BY_DESCRIPTOR = "fp8.by_descriptor"  # on the allocation of every operand: whether wgmma reads it
 _PIECE = "fp8.piece"  # and the bytes of a row that stay together
 
 
-def panel_bytes(buffer: Buffer) -> int:
-    row = _padded_shape(buffer)[-1] * width(buffer)
-    return next(size for size in _PANELS if row % size == 0)
+def layout_of(buffer: Buffer) -> SharedLayout:
+    return SharedLayout.widest(_padded_shape(buffer)[-1] * width(buffer))
 
 
 def _padded_shape(buffer: Buffer) -> tuple[int, ...]:
     """A copy that its threads do not divide evenly leaves TVM's buffer with a ragged edge."""
     *outer, rows, columns = map(int, buffer.shape)
-    unit = (PIECE if columns * width(buffer) <= PIECE else 2 * PIECE) // width(buffer)
+    unit = (CHUNK if columns * width(buffer) <= CHUNK else 2 * CHUNK) // width(buffer)
     return *outer, ir.ceil_div(rows, CORE_ROWS) * CORE_ROWS, ir.ceil_div(columns, unit) * unit
 
 
@@ -49,10 +44,10 @@ def mark_operands(kernel: Kernel) -> Stmt:
     for stmt, row, _ in collectives(kernel.body):
         for place in shared_operands(stmt):
             # Lanes that load 16-bit operands beside FP8 read 32 bytes of a row at once, which stay together.
-            piece = PIECE * width(place.buffer) if row.modifier == WIDENING else PIECE
+            piece = CHUNK * width(place.buffer) if row.modifier == WIDENING else CHUNK
             marks = readers.setdefault(place.buffer, {_BY_DESCRIPTOR: False, _PIECE: piece})
             if MMA_SYNC.matches(stmt):
-                marks |= {_BY_DESCRIPTOR: True, _PIECE: PIECE}
+                marks |= {_BY_DESCRIPTOR: True, _PIECE: CHUNK}
 
     def mark(alloc: Any) -> Stmt:
         if alloc.buffer not in readers:
@@ -64,10 +59,10 @@ def mark_operands(kernel: Kernel) -> Stmt:
 
 class _Layout:
     def __init__(self, buffer: Buffer, by_descriptor: bool, piece: int) -> None:
-        self.logical, self.panel, self.piece = buffer, panel_bytes(buffer), piece
+        self.logical, self.layout, self.piece = buffer, layout_of(buffer), piece
         # The hardware takes the XOR's bits from the address, so the pattern must start on a multiple of its
         # period. TVM drops such alignment when it merges allocations: we leave slack, and skip at run time.
-        self.period = CORE_ROWS * self.panel if by_descriptor else 0
+        self.period = self.layout.period if by_descriptor else 0
         self.skip = tirx.Var(f"{buffer.name}_skip", "int32")  # in pieces
         size = prod(_padded_shape(buffer)) + self.period // width(buffer)
         self.physical = new_buffer((size,), str(buffer.dtype), buffer.name, buffer.scope())
@@ -76,7 +71,7 @@ class _Layout:
         if not self.period:
             return tirx.AllocBuffer(self.physical)
         start = T.cuda.cvta_generic_to_shared(Place(self.physical, (0,)).address()).astype("int32")
-        return ir.seq(tirx.AllocBuffer(self.physical), tirx.Bind(self.skip, -start % self.period // PIECE))
+        return ir.seq(tirx.AllocBuffer(self.physical), tirx.Bind(self.skip, -start % self.period // CHUNK))
 
     def index(self, kernel: Kernel, indices: list[Expr]) -> Expr:
         *lead, row, column = indices
@@ -89,13 +84,13 @@ class _Layout:
                 )
             return tirx.Ramp(self.index(kernel, [*lead, row, column.base]), column.stride, column.lanes)
         *outer, rows, columns = _padded_shape(self.logical)
-        panel, piece = self.panel // width(self.logical), self.piece // width(self.logical)
+        slab, piece = self.layout.swizzle // width(self.logical), self.piece // width(self.logical)
         tile = sum(index * prod(outer[axis + 1 :]) for axis, index in enumerate(lead))
         # Simplified here, since TVM sees through no XOR: a vectorized copy must find its lanes outside it.
         simplify = kernel.analyzer.simplify
-        straight = simplify(((tile * (columns // panel) + column // panel) * rows + row) * panel)
-        turn = simplify(row // (BANK_BYTES // self.panel) % (panel // piece))
-        index = straight + (simplify(column % panel // piece) ^ turn) * piece + simplify(column % piece)
+        straight = simplify(((tile * (columns // slab) + column // slab) * rows + row) * slab)
+        turn = simplify(self.layout.turn(row, self.piece))
+        index = straight + (simplify(column % slab // piece) ^ turn) * piece + simplify(column % piece)
         return index + self.skip * piece if self.period else index
 
 

@@ -1,0 +1,171 @@
+"""How a matmul is tiled for wgmma or tcgen05, and what follows from that before it is scheduled."""
+
+from dataclasses import dataclass, field
+
+from tvm import tirx
+
+from ..codegen.layouts.shared import LINE
+from ..codegen.tiles.budget import Footprint
+from ..codegen.tiles.kernel import COLUMN_GROUP, MOST_CLUSTER, WARP
+from ..ir import Expr, Load, ceil_div, dtype_of, static, unpacked_size, zero_filled
+from ..match.epilogue import QUANTIZER_BLOCK
+from ..match.matmul import PROMOTION, Matmul, Operand
+from ..tensor_intrin.instruction import MatrixInstruction
+from .aliases import with_aliases
+
+_SHIFT = 16  # bytes that a group's scales may have to start early
+_MOST_SCALES_A_TILE = 256  # coarse scales are fetched once a tile, for up to this many blocks of K
+
+
+@with_aliases
+@dataclass(frozen=True)
+class TileConfig:
+    """How one matmul is tiled. "Rows" are the instruction's: those of A, or of B if swapped."""
+
+    n: int = 128  # the instruction's width
+    warpgroups: int = 2  # each computes its own rows of the tile
+    m_repeats: int = 1  # the fragments that a warpgroup holds, one below the other
+    stages: int = 4  # K tiles in flight
+    cluster: int = 1  # neighbouring tiles that share the loads of one operand
+    across: bool = False  # they lie side by side, not one below the other
+    swap: bool = False  # B gives the rows, so that a small M wastes little
+    split_k: int = 1  # blocks that share one tile, each summing a part of K
+    band: int = 8  # tiles are walked in bands of this many tile rows, which keeps operands in L2
+    unroll: int = 1  # of the loop over K tiles
+    prefetch: int = 0  # K tiles of B that start towards L2 while the previous kernel still runs
+    n_repeats: int = 1  # the fragments that a warpgroup holds side by side
+    ping_pong: bool = field(default=False, kw_only=True)  # a second warpgroup takes every other tile
+    preload: bool = field(default=False, kw_only=True)  # the matrices that the epilogue reads come by TMA
+    transpose_stores: bool = field(default=False, kw_only=True)  # a swapped tile leaves by TMA too
+
+    def rows(self, instruction_rows: int) -> int:
+        return self.warpgroups * self.m_repeats * instruction_rows
+
+    @property
+    def columns(self) -> int:
+        return self.n_repeats * self.n
+
+
+def why_unfit(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> str | None:
+    """Why no family could take this config."""
+    counts = (
+        config.n_repeats,
+        config.warpgroups,
+        config.m_repeats,
+        config.cluster,
+        config.split_k,
+        config.band,
+        config.unroll,
+    )
+    if min(counts) < 1 or config.stages < 2 or config.prefetch < 0:
+        return "there must be at least 2 stages, and 1 of everything else"
+    if config.cluster * config.split_k > MOST_CLUSTER or min(config.cluster, config.split_k) > 1:
+        return f"a cluster has up to {MOST_CLUSTER} blocks, and serves either `cluster` or `split_k`"
+    if has_ragged_parts(matmul, config) and not (static(matmul.k) and _only_multiplies(matmul.scaled_term)):
+        return "with these block scales, split_k must divide the number of blocks of K"
+    if config.preload and (config.split_k > 1 or matmul.epilogue.gate):
+        return "`preload` goes with neither split-K nor a gate"
+    if config.n_repeats > 1 and (config.split_k > 1 or config.swap or matmul.epilogue.amax):
+        return "`n_repeats` goes with neither swap, split-K nor a fused quantizer"
+    if config.ping_pong and (config.warpgroups > 1 or config.split_k > 1 or promotes(matmul, row)):
+        return "`ping_pong` needs warpgroups=1, no split-K, no block scales, and for FP8 fast accumulation"
+    if matmul.epilogue.gate and config.split_k > 1:
+        return "a gate cannot follow split-K"
+    if matmul.epilogue.amax and (config.n != QUANTIZER_BLOCK or config.swap or config.split_k > 1):
+        return f"a fused quantizer needs n = {QUANTIZER_BLOCK}, with no swap and no split-K"
+    return None
+
+
+def has_ragged_parts(matmul: Matmul, config: TileConfig) -> bool:
+    """Whether split-K gives the last blocks of the cluster fewer blocks of scales."""
+    return bool(
+        config.split_k > 1
+        and matmul.scale_block
+        and (static(matmul.k) or 1) % (matmul.scale_block * config.split_k)
+    )
+
+
+def _only_multiplies(term: Expr) -> bool:
+    """Whether the scaled term is zero where its scales are."""
+    term, _ = zero_filled(term)
+    if isinstance(term, tirx.Mul):
+        return _only_multiplies(term.a) and _only_multiplies(term.b)
+    return (
+        _only_multiplies(term.value)
+        if isinstance(term, tirx.Cast)
+        else isinstance(term, Load) and "e8m0" not in dtype_of(term)
+    )
+
+
+def promotes(matmul: Matmul, row: MatrixInstruction) -> bool:
+    """Whether the instruction's sums are added to a second accumulator as the K loop goes."""
+    return matmul.scale_block is not None or (matmul.promotes and row.truncates)
+
+
+def k_tile(matmul: Matmul, row: MatrixInstruction) -> int:
+    """The extent of K in a stage: one swizzled line of each row, or a block of scales if that is longer."""
+    return max(LINE // unpacked_size(row.a.dtype), matmul.scale_block or 0)
+
+
+def has_few_scales(matmul: Matmul) -> bool:
+    """Whether a tile's coarse block scales can be fetched at once."""
+    blocks = ceil_div(matmul.depth, matmul.scale_block or 1)
+    return static(matmul.k) is not None and blocks <= _MOST_SCALES_A_TILE
+
+
+def owners(config: TileConfig) -> int:
+    """How many of the split-K blocks finish a slice of the tile."""
+    return max(d for d in range(1, config.split_k + 1) if config.n // COLUMN_GROUP % d == 0)
+
+
+def repacked(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> list[Operand]:
+    """The operands that need a copy in global memory first."""
+    down, along = (1, config.cluster) if config.across else (config.cluster, 1)
+    sides = [
+        (row.a, row.shape.m, down * config.rows(row.shape.m)),
+        (row.b, config.n // row.blocks, along * config.columns),
+    ]
+    found = []
+    for operand, extent, (wanted, height, tile) in zip(
+        (matmul.a, matmul.b), (matmul.m, matmul.n), sides[::-1] if config.swap else sides, strict=True
+    ):
+        whole_slabs = (
+            wanted.transposable and height * unpacked_size(operand.dtype) % min(wanted.swizzles) == 0
+        )
+        readable = operand.major == "k" or (operand.major == "mn" and whole_slabs)
+        if not readable or (operand.overhangs and (static(extent) or 1) % tile):
+            found.append(operand)
+    return found
+
+
+def footprint(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> Footprint:
+    """What the schedule will stage in shared memory, or a little more."""
+    assert row.d.layout
+    rows, line = config.rows(row.shape.m), k_tile(matmul, row) * unpacked_size(row.a.dtype)
+    extents = (config.columns, rows) if config.swap else (rows, config.columns)
+    lengths = {None: 1, 0: extents[0], 1: extents[1] * matmul.parts}
+    each_stage, each_tile, for_epilogue = [], [], []
+    for vector in matmul.vectors:
+        length = lengths[vector.axis]
+        if not vector.each_block:
+            for_epilogue.append(length * vector.itemsize)
+        elif vector.coarse and has_few_scales(matmul):
+            if config.cluster > 2 and length > PROMOTION and length % PROMOTION:
+                length *= config.cluster  # TVM bounds these blocks' scales only by their whole cluster's
+            blocks = ceil_div(matmul.depth, k_tile(matmul, row))
+            each_tile.append((ceil_div(length, PROMOTION) + 2) * blocks * vector.itemsize)
+        else:
+            each_stage.append(length * vector.itemsize + (_SHIFT if matmul.grouped else 0))
+    storing = (config.warpgroups + config.ping_pong) * row.d.layout.threads // WARP
+    return Footprint(
+        row,
+        config.ping_pong,
+        operands=(lengths[0] + lengths[1] - (config.columns * matmul.parts if row.blocks > 1 else 0) // 2)
+        * line,
+        each_stage=each_stage,
+        each_tile=each_tile,
+        vectors=for_epilogue,
+        matrices=[rows * config.columns * size for size in matmul.matrices] if config.preload else [],
+        inbox=rows * config.n // owners(config) * config.split_k * 4 if config.split_k > 1 else 0,
+        storing_warps=storing if config.swap == matmul.transposed or config.transpose_stores else 0,
+    )
