@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from ..codegen.tiles import marks
+from ..errors import Error
 from ..ir import Load, Var, find, itemsize, static, uses
 from ..match.matmul import Matmul
 from ..tensor_intrin.asynchronous import SHARED, intrin_name
@@ -24,6 +25,10 @@ from .tile_config import TileConfig, has_few_scales, has_ragged_parts, k_tile, o
 def apply(
     sch: s_tir.Schedule, matmul: Matmul, config: TileConfig, row: MatrixInstruction, tensorize: bool
 ) -> None:
+    if not tensorize and has_ragged_parts(matmul, config):  # only the lowering fills their scales with zeros
+        raise Error(
+            "without `tensorize`, split_k must divide the number of blocks of K: choose one that does"
+        )
     _Scheduler(sch, matmul, config, row, tensorize).run()
 
 
@@ -84,7 +89,7 @@ class _Scheduler:
         if config.split_k > 1:
             # Blocks of K beyond the last are zeros, and so are their staged scales: they need no guard.
             k = sch.get_loops(self.total)[-1]
-            parts, _ = sch.split(k, [config.split_k, None], disable_predication=self.tensorize)
+            parts, _ = sch.split(k, [config.split_k, None], disable_predication=True)
             self.running = sch.rfactor(parts, factor_axis)
         if not self.promotes:
             self.product = self.running
@@ -219,10 +224,9 @@ class _Scheduler:
         if self.config.split_k > 1:
             self.mark_fragment(sch.decompose_reduction(self.total, self.parts), oriented=True)
             self.mark_fragment(self.total, oriented=True)
-        if self.tensorize or not has_ragged_parts(self.matmul, self.config):  # TVM cannot, under that guard
-            zero = sch.decompose_reduction(self.running, self.k_tiles)
-            self.marks.append((sch.get_loops(zero)[-3 - self.fragment_loops], marks.WARPGROUP, 1))
-            self.mark_fragment(zero)
+        zero = sch.decompose_reduction(self.running, self.k_tiles)
+        self.marks.append((sch.get_loops(zero)[-3 - self.fragment_loops], marks.WARPGROUP, 1))
+        self.mark_fragment(zero)
         if self.promotes:
             self.mark_fragment(sch.decompose_reduction(self.product, self.k_steps))
             self.mark_fragment(self.running)

@@ -31,6 +31,8 @@ each_case = pytest.mark.parametrize("name", CASES)
 def test_the_schedule_without_tensorize_runs_on_the_cpu(name):
     gemm, config = CASES[name]
     gemm = replace(gemm, n=min(gemm.n, 264), k=min(gemm.k, 464))
+    if gemm.scale_a == "1x128":
+        gemm = replace(gemm, k=464 if 4 % config.split_k == 0 else 128 * config.split_k)
     kernel = tvm_fp8.compile(scheduled(gemm, config, tensorize=False).mod, "llvm")
     for m in [gemm.m] if gemm.m else (1, 70):
         check(kernel, gemm, m, tvm.cpu())
