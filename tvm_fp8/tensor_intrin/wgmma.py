@@ -40,6 +40,7 @@ ROWS = [
     *_rows((E4M3.dtype, E5M2.dtype), "float32", WIDTHS, truncates=True),
     *_rows(("bfloat16",), "float32", WIDTHS),
     *_rows(("float16",), "float32", WIDTHS),
+    *_rows(("int8", "uint8"), "int32", (8, 16, 24, *range(32, 225, 16))),
 ]
 
 
