@@ -46,7 +46,7 @@ COLUMNS = [
 ]
 ROW_RANGES = [(1, 32), (32, 128), (128, 320), (320, 768), (768, 2048), (2048, 12000)]
 MOST_APART = 60e-6  # longer kernels hardly notice their neighbours
-HOPELESS = 1.25  # times the best estimate
+HOPELESS = 1.35  # times the best estimate
 AHEAD = 3  # weights whose kernels compile while one is timed
 
 

@@ -1,6 +1,7 @@
 """`gemm`'s results, element by element, on the CPU and on the GPU."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -178,3 +179,37 @@ def test_scales_of_one_row_and_one_block(place):
     for shape_a, shape_b in itertools.product([(), (1,), (1, 1)], repeat=2):
         got = place.call(gemm, a, b, np.full(shape_a, 2, "f"), np.full(shape_b, 4, "f"), out_dtype="float32")
         assert_equal(got, product(*wide) * 8)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("m", [3, 300])
+def test_two_16_bit_operands(place, dtype, m):
+    check(place, m, 136, 208, ROWS, (dtype, dtype))
+
+
+ACTIVATIONS = {
+    "relu": lambda x: x.clip(min=0),
+    "gelu": lambda x: x / 2 * np.vectorize(math.erfc)(-x / math.sqrt(2)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_comes_after_the_bias_and_before_the_residual(place, name):
+    (a, b, *_), wide = problem((150, 96), (136, 96))
+    bias, residual = integers((136,), "float32", 1), integers((150, 136), "bfloat16", 2)
+    options = {"bias": bias, "activation": name, "residual": residual, "out": poison((150, 136))}
+    expected = ACTIVATIONS[name](product(*wide) / 16 + bias) + residual.astype("float64")
+    np.testing.assert_allclose(place.call(gemm, a, b, 1 / 16, **options), expected, rtol=2e-6, atol=3e-6)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("shape", "kinds"), [((700, 1032), BLOCKS), ((5, 77), ROWS), ((2, 130, 264), ROWS)])
+def test_a_residual_is_added_before_the_one_rounding(place, shape, kinds):
+    *lead, m, n = shape
+    arguments, wide = problem((*lead, m, 256), (*lead, n, 256), kinds)
+    residual = integers(shape, "bfloat16", 3)
+    got = place.call(gemm, *arguments, residual=residual, out=poison(shape, "bfloat16"))
+    assert_equal(got, product(*wide) + residual.astype("float64"), "bfloat16")

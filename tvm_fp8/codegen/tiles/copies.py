@@ -160,7 +160,7 @@ def _preloaded_box(nest: Nest, analyzer: Any) -> Box | None:
     """The box of a copy that fills a whole matrix, if TMA can take it."""
     shape = [*map(int, nest.buffer.shape)]
     box = source_box(nest, 2, analyzer) if min(shape[-2:]) > 1 and len(shape) > 1 else None
-    if box is None or not box.aligned(analyzer) or box.buffer.dtype != nest.buffer.dtype:
+    if box is None or not box.aligned(analyzer) or not 0 < itemsize(nest.buffer.dtype) <= 4:
         return None
     rows, columns = SharedLayout(transposed=box.transposed).oriented(*shape[-2:])
     return box if rows % CORE_ROWS == 0 and columns % row_unit(box.buffer.dtype) == 0 else None

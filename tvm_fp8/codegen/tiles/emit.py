@@ -10,6 +10,7 @@ from tvm.script import tirx as T
 from ...ir import (
     Buffer,
     Expr,
+    Load,
     Stmt,
     cast,
     itemsize,
@@ -113,6 +114,7 @@ def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
     body = seq(
         *map(tirx.AllocBuffer, (arena, *(x for x in kernel.buffers if x.scope() != SHARED), emitter.remote)),
         *views,
+        tirx.DeclBuffer(emitter.words, data=arena.data),
         tirx.Bind(emitter.base, T.cuda.cvta_generic_to_shared(T.address_of(arena[0]))),
         # Through a shuffle, ptxas knows that it is uniform, and keeps descriptors in uniform registers.
         tirx.Bind(warp, getattr(T.cuda, "__shfl_sync")(u32(ALL_LANES), thread // WARP, 0, WARP)),
@@ -154,4 +156,4 @@ def _instructions(body: Stmt, rules: Rules, emitter: Emitter) -> Stmt:
 
     body = activations.approximated(body)
     body = rewrite(rewrite(body, tirx.Evaluate, on_step), tirx.For, on_loop)
-    return redirect(redirect(body, emitter.swizzled), widened)
+    return redirect(rewrite(body, Load, emitter.load), widened)

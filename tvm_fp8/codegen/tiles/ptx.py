@@ -1,16 +1,15 @@
 """The PTX of a tile kernel's steps, but for those of the tensor cores: copies, barriers and panels."""
 
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ...ir import Buffer, Expr, Stmt, cast, itemsize, seq, when
+from ...ir import Buffer, Expr, Stmt, cast, dtype_of, itemsize, seq, when
 from ..layouts.shared import CHUNK, CORE_ROWS, SharedLayout
-from . import ops
-from .kernel import GROUP_VALUES, WARP, Kernel, registers, serial, unrolled
+from . import budget, ops
+from .kernel import GROUP_VALUES, WARP, Kernel, registers, serial, shared, unrolled
 from .panels import PACKED, WARP_ROWS
 from .step import Step
 from .tensor_maps import TensorMaps
@@ -19,6 +18,7 @@ Rules = dict[type[Step], Callable[[Any], Any]]  # from a step to its instruction
 
 _ADDRESS_MASK = 0x3FFFF  # of a matrix descriptor, which counts in chunks
 _LOW_WORD = 0xFFFFFFFF
+_WORD = 4  # bytes
 
 # TVM bug: T.cuda.wgmma.noop_barrier takes its register by value, so it pins a copy.
 _PIN = """__device__ __forceinline__ void fp8_pin({kind}* r) {{
@@ -68,6 +68,7 @@ class Emitter:
         self.operands = ops.operands_of(kernel.body)
         self.warp, self.lane = warp, kernel.thread % WARP
         self.base = tirx.Var("base", "uint32")  # of the arena, in the shared window
+        self.words = shared("arena_words", [budget.layout(kernel)[1] // _WORD], "uint32")
         self.remote = registers("remote", 2, "uint32")
 
     def rules(self) -> Rules:
@@ -110,16 +111,21 @@ class Emitter:
     def at(self, place: Any, beyond: Expr = 0) -> Expr:
         return self.base + u32(self.offset(place) + beyond)
 
-    def swizzled(self, buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]] | None:
-        """Where an ordinary load finds an element of a buffer that has a layout."""
-        if buffer not in self.layouts:
-            return None
-        layout, size = self.layouts[buffer], itemsize(buffer.dtype)
-        shape, (*outer, column) = layout.slabs(list(buffer.shape), [cast("int32", x) for x in indices], size)
-        rows = reduce(lambda total, axis: total * axis[0] + axis[1], zip(shape, outer, strict=False), 0)
-        chunk = CHUNK // size
-        element = rows * shape[-1] + (column // chunk ^ layout.turn(outer[-1])) * chunk + column % chunk
-        return buffer, [*[0] * (len(indices) - 1), element]
+    def load(self, load: Any) -> Expr:
+        """An ordinary load of a buffer that has a layout. It reads a whole word, as its neighbour does."""
+        if (layout := self.layouts.get(load.source)) is None:
+            return load
+        size, indices = itemsize(load.source.dtype), [cast("int32", x) for x in load.indices]
+        *_, row, column = layout.slabs(list(load.source.shape), indices, size)[1]
+        first, second = layout.oriented(*indices[-2:])
+        start = load.source[(*indices[:-2], *layout.oriented(first, second - column))]  # of the slab's row
+        chunk, each = column // (CHUNK // size) ^ layout.turn(row), _WORD // size
+        word = self.words[
+            self.offset(start, _WORD) + chunk * (CHUNK // _WORD) + column // each % (CHUNK // _WORD)
+        ]
+        return tirx.reinterpret(
+            dtype_of(load), cast(f"uint{8 * size}", word >> u32(column % each * 8 * size))
+        )
 
     def descriptor(self, tile: Any, fields: int) -> Expr:
         """The address joins the other fields in 32 bits, which is all that changes from stage to stage."""
