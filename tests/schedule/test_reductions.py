@@ -101,8 +101,13 @@ def _random_programs(count):
     return run
 
 
-@on_simulated_and_real_gpu
-@pytest.mark.parametrize("count", [6, pytest.param(150, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    ("backend", "count"),
+    [
+        pytest.param(NATIVE, 20, marks=pytest.mark.gpu, id="gpu"),
+        pytest.param(Simulated(), 100, marks=pytest.mark.exhaustive, id="simulated"),
+    ],
+)
 def test_random_shapes(backend, count):
     _random_programs(count)(backend)
 
@@ -267,3 +272,28 @@ def test_a_matmul_keeps_a_thread_for_each_output():
     a, k = te.placeholder((64, 64), F32), te.reduce_axis((0, 64))
     c = te.compute(a.shape, lambda i, j: te.sum(tirx.abs(a[i, k] - a[k, j]), k))
     assert "shuffle" not in tir.scheduled(te.create_prim_func([a, c]), tvm_fp8.target("sm_90a")).script()
+
+
+@on_simulated_and_real_gpu
+def test_two_sums_in_one_block(backend):
+    """As older TVM writes a layer norm."""
+    x, k = te.placeholder((te.var("m", "int64"), 512), F32), te.reduce_axis((0, 512))
+    both = te.comm_reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), lambda *_: (tirx.const(0.0),) * 2)
+    sums, squares = te.compute(x.shape[:1], lambda i: both((x[i, k], x[i, k] * x[i, k]), k))
+    func = te.create_prim_func([x, te.compute(x.shape, lambda i, j: x[i, j] * squares[i] - sums[i])])
+    assert kernels(func) == 1 and "ld.global.nc.v4" in tvm_fp8.assembly(func, "sm_90a")
+    x = integers((3, 512), F32)
+    check(backend, func, x, [x * (x * x).sum(1, keepdims=True) - x.sum(1, keepdims=True)])
+
+
+@pytest.mark.parametrize(("reduce", "dtype"), [(topi.argmax, F32), (topi.sum, E4M3)])
+def test_a_long_reduction_that_stays_on_one_thread_warns(reduce, dtype):
+    x = te.placeholder((4, 50000), dtype)
+    with pytest.warns(RuntimeWarning, match="one thread for each output"):
+        kernels(te.create_prim_func([x, reduce(x, 1)]))
+
+
+def test_a_tensor_with_more_elements_than_int32_counts():
+    mod = tir.scheduled(PROGRAMS["amax"].func([1 << 16, 1 << 16], E4M3), tvm_fp8.target("sm_90a"))
+    source = build(mod, tvm_fp8.target("sm_90a")).source
+    assert re.search(r"x_ptr\)\[\(+int64_t\)blockIdx.x\) \* \(int64_t\)131072", source)

@@ -51,16 +51,18 @@ def _is_movable(stage: Stage, buffers: list[Buffer]) -> bool:
     )
 
 
-def _wide(index: Expr) -> Expr:
+def as_int64(index: Expr) -> Expr:
     if isinstance(index, tirx.Cast) and dtype_of(index) in ("int32", "int64") and not find(index, Load):
-        return _wide(index.value)
+        return as_int64(index.value)
     if isinstance(index, _ARITHMETIC) and "int" in dtype_of(index):
-        return type(index)(_wide(index.a), _wide(index.b))
+        return type(index)(as_int64(index.a), as_int64(index.b))
     return cast("int64", index)
 
 
 def _wide_buffer(buffer: Buffer, sizes: dict[Any, Any]) -> Buffer:
-    shape, strides = ([_wide(substitute(x, sizes)) for x in part] for part in (buffer.shape, buffer.strides))
+    shape, strides = (
+        [as_int64(substitute(x, sizes)) for x in part] for part in (buffer.shape, buffer.strides)
+    )
     offset = substitute(buffer.elem_offset, sizes)
     return tirx.decl_buffer(
         shape, buffer.dtype, buffer.name, None, strides, offset, buffer.scope(), buffer.data_alignment
@@ -71,7 +73,7 @@ def _wide_nest(stage: Stage, sizes: dict[Any, Any], buffers: dict[Buffer, Buffer
     spatial = [axis for axis in stage.axes if axis not in set(stage.reduction_axes)]
 
     def access(node: Any) -> Any:
-        indices = [_wide(index) for index in node.indices]
+        indices = [as_int64(index) for index in node.indices]
         if isinstance(node, Load):
             return tirx.BufferLoad(buffers[node.source], indices)
         return tirx.BufferStore(buffers[node.buffer], node.value, indices)
@@ -84,7 +86,8 @@ def _wide_nest(stage: Stage, sizes: dict[Any, Any], buffers: dict[Buffer, Buffer
         return at
 
     extents = [
-        [_wide(substitute(stage.extent(x), sizes)) for x in axes] for axes in (spatial, stage.reduction_axes)
+        [as_int64(substitute(stage.extent(x), sizes)) for x in axes]
+        for axes in (spatial, stage.reduction_axes)
     ]
     start = None if stage.block.init is None else moved(stage.block.init.value)
     return make_nest(stage.block.name_hint, extents[0], extents[1], moved(stage.block.body), start)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,12 +14,14 @@ from tvm.target import Target
 from ..ir import Load, Stmt, Var, find, seq, statements, static, substitute, uses
 from ..legalize.buffers import element_in
 from ..legalize.values import bits_of, dtype_in, elements_in, formats_in, split_dtype
+from ..match.indices import as_int64
 from .reductions import THREADS, schedule_reductions
 from .row_kernel import ACCESS_BITS
 
 MAX_LANES = 16
 MIN_LANES = 4  # so that a thread stores whole bytes of FP6
 CPU_TASK = 1 << 15  # elements: fewer are not worth another thread
+_LONG_REDUCTION = 1 << 14  # terms: one thread takes a tenth of a millisecond over them
 _STOCK_VECTOR_TYPES = {"", "float16", "bfloat16", "float32", "int32", "int64"}
 
 
@@ -36,6 +39,8 @@ def schedule_remaining(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     for block in _untouched_blocks(sch):
         _inline(sch, block)
     for block in _untouched_blocks(sch):
+        if target.kind.name != "llvm":
+            _warn_if_serial(sch.get(block))
         schedule_block(sch, block, target)
     # TVM refuses to spread out any block that reads what it writes. One that updates in place is safe.
     sch = Schedule(sch.mod, enable_check=False)
@@ -65,6 +70,20 @@ def schedule_block(sch: Schedule, block: Any, target: Target) -> None:
     except ScheduleError:
         return
     apply(sch, block)
+
+
+def _warn_if_serial(block: s_tir.SBlock) -> None:
+    """Of a long reduction into few outputs. A matmul has its own warning."""
+    axes = [axis for axis in block.iter_vars if static(axis.dom.extent) != 1]
+    turns = [(axis.iter_type, static(axis.dom.extent) or _LONG_REDUCTION) for axis in axes]
+    terms = math.prod(n for kind, n in turns if kind == tirx.IterVar.CommReduce)
+    streams = find(block.body, Load, lambda load: all(uses(load, axis.var) for axis in axes))
+    if terms >= _LONG_REDUCTION and math.prod(n for _, n in turns) <= terms * THREADS and streams:
+        message = (
+            f'block "{block.name_hint}" is a long reduction that gets one thread for each output. Threads '
+            "share a maximum, a minimum, and a sum or product in 16 bits or more: use those, or schedule it"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _may_schedule(func: tirx.PrimFunc, target: Target) -> bool:
@@ -186,12 +205,13 @@ def _accesses(root: Stmt) -> list[tuple[Any, list[Any]]]:
 
 def _in_order(block: s_tir.SBlock, buffer: Any, indices: Any) -> bool:
     """Whether the block walks the whole of a compact buffer from its start."""
-    axes, ty = block.iter_vars, buffer.ty
-    if len(indices) != len(axes) or ty.strides or static(ty.elem_offset) != 0:
+    axes, ty = [axis for axis in block.iter_vars if static(axis.dom.extent) != 1], buffer.ty
+    places = [(x, extent) for x, extent in zip(indices, ty.shape, strict=True) if static(extent) != 1]
+    if len(places) != len(axes) or ty.strides or static(ty.elem_offset) != 0:
         return False
     return all(
-        index.same_as(axis.var) and tvm_ffi.structural_equal(extent, axis.dom.extent)
-        for index, axis, extent in zip(indices, axes, ty.shape, strict=True)
+        index.same_as(axis.var) and tvm_ffi.structural_equal(as_int64(extent), as_int64(axis.dom.extent))
+        for (index, extent), axis in zip(places, axes, strict=True)
     )
 
 

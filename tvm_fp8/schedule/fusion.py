@@ -18,7 +18,7 @@ from typing import Any
 import tvm
 
 from ..ir import Buffer, Expr, Var, ceil_div, conjuncts, find, only_clips, static, uses
-from .steps import Step, offset
+from .steps import Step, offset, shape_of
 
 MayAlias = Callable[[Buffer, Buffer], bool]
 
@@ -98,7 +98,9 @@ def _is_own(fusion: Fusion, indices: Sequence[Expr], reader: Member, writer: Mem
     if sum(index in rows for index in writer.step.indices) != len(rows):
         return False
     inner, shape = list[Expr](), list[Expr]()
-    for index, written, extent in zip(indices, writer.step.indices, writer.step.output.shape, strict=True):
+    for index, written, extent in zip(
+        indices, writer.step.indices, shape_of(writer.step.output), strict=True
+    ):
         if written not in rows:
             inner, shape = [*inner, index], [*shape, extent]
         elif not step.equal(index, rows[written]):
@@ -112,15 +114,15 @@ def _is_own(fusion: Fusion, indices: Sequence[Expr], reader: Member, writer: Mem
 def _fills(writer: Member) -> bool:
     """Whether it defines every element of its output, if it writes each at its own place."""
     step, size = writer.step, 1
-    for extent in step.output.shape:
+    for extent in shape_of(step.output):
         size = extent * size
     guards = [] if step.reduced else conjuncts(step.guard)
     if not all(only_clips(guard, step.output, step.indices, step.analyzer) for guard in guards):
         return False
     if step.equal(step.size(step.spatial), size):
         return True
-    rows = [(x, n) for x, n in zip(step.indices, step.output.shape, strict=True) if x in set(writer.rows)]
-    rest = [n for x, n in zip(step.indices, step.output.shape, strict=True) if x not in set(writer.rows)]
+    rows = [(x, n) for x, n in zip(step.indices, shape_of(step.output), strict=True) if x in set(writer.rows)]
+    rest = [n for x, n in zip(step.indices, shape_of(step.output), strict=True) if x not in set(writer.rows)]
     whole_rows = all(step.equal(step.extents[axis], extent) for axis, extent in rows)
     return (
         whole_rows

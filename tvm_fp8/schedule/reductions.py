@@ -30,7 +30,7 @@ from ..match import untangle
 from . import row_kernel
 from .fusion import Fusion, fuse
 from .row_kernel import ACCESS_BITS, WARP, RowConfig
-from .steps import Step, coordinates, inline, steps_of
+from .steps import Step, coordinates, inline, separate_tuples, shape_of, steps_of
 
 MOST_THREADS = 1024
 THREADS = 256  # where we are free to choose
@@ -49,9 +49,11 @@ _SHORT_COLUMN = 256
 def schedule_reductions(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """The function itself, if it has none that threads can share."""
     root = root_block(func)
-    if (root and (root.match_buffers or root.annotations)) or not _accumulates(func):
+    if (root and (root.match_buffers or root.annotations)) or not _accumulates(
+        plain := separate_tuples(func)
+    ):
         return func
-    plain = untangle.attach_inits(untangle.untangle(func))
+    plain = untangle.attach_inits(untangle.untangle(plain))
     program = _Program(plain) if root_block(plain) else None
     if not program or not any(isinstance(item, Step) and item.reduced for item in program.items):
         return func
@@ -106,7 +108,7 @@ class _Program:
 
     def _takers(self, at: int) -> set[Step]:
         step = self.items[at]
-        indices = [x for x, n in zip(step.indices, step.output.shape, strict=True) if static(n) != 1]
+        indices = [x for x, n in zip(step.indices, shape_of(step.output), strict=True) if static(n) != 1]
         if (
             step.reduced
             or step.guard is not None
@@ -114,7 +116,7 @@ class _Program:
             or step.reads(step.output)
         ):
             return set()
-        shape = [n for n in step.output.shape if static(n) != 1]
+        shape = [n for n in shape_of(step.output) if static(n) != 1]
         if not spans(tirx.decl_buffer(shape), indices, step.extents):
             return set()
         users = [turn for turn, x in enumerate(self.items) if x is not step and _touches(x, step.output)]

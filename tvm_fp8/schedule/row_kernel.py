@@ -41,8 +41,9 @@ from ..ir import (
     zero_filled,
 )
 from ..legalize.values import formats_in
+from ..match.indices import as_int64
 from .fusion import Fusion, Level, Member
-from .steps import coordinates
+from .steps import INDEX, coordinates, shape_of
 
 ACCESS_BITS = 128  # the widest load of a GPU thread
 WARP = 32  # AMD's wavefronts of 64 shuffle as two of these
@@ -110,8 +111,12 @@ def moves_vectors(buffer: Buffer, indices: Sequence[Expr], lane: Any, count: int
     *outer, last = (analyzer.simplify(index, 4) for index in by_vectors(indices, lane, count, analyzer))
     if uses(outer, lane) or (ty.strides and static(ty.strides[-1]) != 1):
         return False
-    pitches = [ty.shape[-1], ty.elem_offset, *ty.strides[:-1]]
+    pitches = map(as_int64, [ty.shape[-1], ty.elem_offset, *ty.strides[:-1]])
     return all(is_run(x, lane, count, analyzer) for x in (last, *(pitch + lane for pitch in pitches)))
+
+
+def _index(value: Expr) -> Expr:
+    return cast(INDEX, value)
 
 
 def _under(guards: Guards, body: Stmt) -> Stmt:
@@ -123,8 +128,6 @@ def _under(guards: Guards, body: Stmt) -> Stmt:
 class _Kernel:
     def __init__(self, fusion: Fusion, config: RowConfig, stored: Collection[Buffer]) -> None:
         self.fusion, self.config, self.stored = fusion, config, stored
-        axes = [axis for member in fusion.members for axis in member.step.extents]
-        self.dtype = "int32" if all(dtype_of(axis) == "int32" for axis in axes) else "int64"
         self.analyzer = tvm.sym.Analyzer()
         self.allocated: list[Buffer] = []
         self.body: list[Stmt] = []
@@ -137,7 +140,7 @@ class _Kernel:
         self.chunks = self._simple(ceil_div(fusion.width, self.length))
         # With no value for a whole row, each chunk is a task.
         self.streams = static(self.chunks) != 1 and any(x.level == Level.ROW for x in fusion.members)
-        tasks = [self._index(x) for x in fusion.rows] + ([] if self.streams else [self.chunks])
+        tasks = [_index(x) for x in fusion.rows] + ([] if self.streams else [self.chunks])
         self.row = [self._variable("row", extent) for extent in tasks]
         self.thread_in_block = self._variable("thread", config.blocks * config.threads)
         self.thread = self._simple(self.thread_in_block % config.threads)
@@ -157,7 +160,7 @@ class _Kernel:
         Threads past the last task repeat it, so that every shuffle has its lanes, and store nothing.
         """
         blocks, axis = self.config.blocks, self.config.axis or 0
-        extents = [math.prod(tasks, start=self._index(1))] if self.config.axis is None else tasks
+        extents = [math.prod(tasks, start=_index(1))] if self.config.axis is None else tasks
         counts = [self._simple(ceil_div(n, blocks) if at == axis else n) for at, n in enumerate(extents)]
         self.grid = self._simple(math.prod(counts))
         self.block = self._variable("block", self.grid)
@@ -196,13 +199,13 @@ class _Kernel:
         body = s_tir.SBlockRealize(
             [], True, s_tir.SBlock([], reads, writes, name, body, None, self.allocated)
         )
-        threads = self._index(self.config.blocks * self.config.threads)
+        threads = _index(self.config.blocks * self.config.threads)
         for var, extent, tag in (
             (self.thread_in_block, threads, "threadIdx.x"),
             (self.block, self.grid, "blockIdx.x"),
         ):
-            binding = tirx.IterVar(None, Var(tag, self.dtype), tirx.IterVar.ThreadIndex, tag)
-            body = tirx.For(var, self._index(0), extent, tirx.ForKind.THREAD_BINDING, body, binding)
+            binding = tirx.IterVar(None, Var(tag, INDEX), tirx.IterVar.ThreadIndex, tag)
+            body = tirx.For(var, _index(0), extent, tirx.ForKind.THREAD_BINDING, body, binding)
         return body
 
     def _writer(self, reader: Member, load: Any) -> Member | None:
@@ -232,9 +235,9 @@ class _Kernel:
                 self._map(member)
         yield
         if self.streams:
-            chunk = Var("chunk", self.dtype)
+            chunk = Var("chunk", INDEX)
             body = substitute(seq(*self.body), {self.chunk: chunk})
-            self.body = [tirx.For(chunk, self._index(0), self.chunks, tirx.ForKind.SERIAL, body)]
+            self.body = [tirx.For(chunk, _index(0), self.chunks, tirx.ForKind.SERIAL, body)]
             self.values, self.fetched = known, []
         self.body = outer + self.body
 
@@ -320,7 +323,7 @@ class _Kernel:
         axes = dict(zip(member.rows, self.row, strict=True))
 
         def place(part: Sequence[Any], position: Expr) -> None:
-            extents = [self._index(step.extents[axis]) for axis in part]
+            extents = [_index(step.extents[axis]) for axis in part]
             axes.update(zip(part, map(self._simple, coordinates(position, extents)), strict=True))
 
         if member.level == Level.GROUP:
@@ -359,7 +362,7 @@ class _Kernel:
         if held is None:
             held = self._registers(buffer, config.steps * config.vector)
             self.fetched.append((load, held))
-            bounds = [[x >= 0, x < n] for x, n in zip(load.indices, buffer.shape, strict=True)]
+            bounds = [[x >= 0, x < n] for x, n in zip(load.indices, shape_of(buffer), strict=True)]
             inside = self._condition([bound for pair in bounds for bound in pair])
             self.body.append(self._copy([inside], tirx.BufferStore(held, load, [self.slot])))
         return held[self.slot]
@@ -390,18 +393,18 @@ class _Kernel:
 
     def _loop(self, extent: int, kind: Any, body: Callable[[Expr], Stmt]) -> Stmt:
         if extent == 1:
-            return body(self._index(0))
-        var = Var("i", self.dtype)
-        return tirx.For(var, self._index(0), self._index(extent), kind, body(var))
+            return body(_index(0))
+        var = Var("i", INDEX)
+        return tirx.For(var, _index(0), _index(extent), kind, body(var))
 
     def _inside(self, member: Member, level: Level) -> Expr | None:
         """Whether the thread's element, group or row exists for this member."""
         conditions = []
         if level == Level.ELEMENT:
-            conditions += [self.in_group, self.element < self._index(member.width)]
+            conditions += [self.in_group, self.element < _index(member.width)]
         elif level == Level.GROUP:
             groups = [axis for axis in member.inner if not uses(member.step.reduced, axis)]
-            conditions.append(self.group < self._index(member.step.size(groups)))
+            conditions.append(self.group < _index(member.step.size(groups)))
         return self._condition(conditions)
 
     def _condition(self, conditions: Sequence[Expr]) -> Expr | None:
@@ -415,15 +418,12 @@ class _Kernel:
         return self.allocated[-1]
 
     def _variable(self, name: str, extent: Expr) -> Any:
-        var = Var(name, self.dtype)
+        var = Var(name, INDEX)
         if static(extent) != 1 or name != "lane":  # the analyzer would replace it by zero
-            self.analyzer.bind(var, tvm.ir.Range(self._index(0), self._index(extent)))
+            self.analyzer.bind(var, tvm.ir.Range(_index(0), _index(extent)))
         return var
-
-    def _index(self, value: Expr) -> Expr:
-        return cast(self.dtype, value)
 
     def _simple(self, value: Expr, model: Expr | None = None) -> Expr:
         if model is not None and find(value, Load):
             return value
-        return self.analyzer.simplify(self._index(value) if model is None else value, 4)
+        return self.analyzer.simplify(_index(value) if model is None else value, 4)

@@ -8,7 +8,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from ..ir import (
     Buffer,
@@ -23,16 +23,20 @@ from ..ir import (
     is_zero,
     like,
     rewrite,
+    statements,
     static,
     substitute,
     uses,
     when,
 )
-from ..ir.blocks import Stage, make_nest
+from ..ir.blocks import Stage, make_nest, root_block, with_nests
 from ..legalize.values import dtype_in, element_of, format_of, split_dtype
+from ..match.indices import as_int64
 
+INDEX = "int64"
 _IDEMPOTENT = (tirx.Max, tirx.Min, tirx.And, tirx.Or)  # every thread may begin at the initial value
 _NEUTRAL = {tirx.Add: 0, tirx.Mul: 1}
+_ORDERS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _PURE = 1  # TVM's `CallEffectKind::kPure`
 
 
@@ -91,6 +95,10 @@ class Step:
         return make_nest(self.name, spatial, reduce, at(store), at(self.start))
 
 
+def shape_of(buffer: Buffer) -> list[Expr]:
+    return [as_int64(extent) for extent in buffer.shape]
+
+
 def offset(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
     """In row-major order."""
     result = 0
@@ -115,18 +123,23 @@ def steps_of(stage: Stage) -> list[Step]:
     kinds = {axis.iter_type for axis in stage.block.iter_vars}
     if not kinds <= {tirx.IterVar.DataPar, tirx.IterVar.CommReduce} or not _is_plain(stage.block):
         return []
-    units = {axis: 0 for axis in stage.axes if static(stage.extent(axis)) == 1}
-    extents = {axis: stage.extent(axis) for axis in stage.axes if axis not in units}
-    store, guard, init = substitute([stage.store, stage.guard, stage.block.init], units)
+    # A reduction of one term keeps its axis. One index type lets TVM prove more, and no product overflows.
+    kept = [axis for axis in stage.axes if static(stage.extent(axis)) != 1]
+    kept += [] if uses(kept, *stage.reduction_axes) else stage.reduction_axes[:1]
+    axes = dict.fromkeys(stage.axes, 0) | {axis: Var(axis.name, INDEX) for axis in kept}
+    extents = {axes[axis]: as_int64(stage.extent(axis)) for axis in kept}
+    store, guard, init = rewrite(
+        substitute([stage.store, stage.guard, stage.block.init], axes), _ORDERS, _in_int64
+    )
     step = Step(stage.block.name_hint, extents, store.buffer, [*store.indices], store.value, guard)
     step = _with_simple_indices(step)
-    reduced = tuple(axis for axis in stage.reduction_axes if axis not in units)
+    reduced = tuple(axes[axis] for axis in stage.reduction_axes if axis in set(kept))
     if 0 in map(static, extents.values()) or uses([*step.indices, init], *reduced):
         return []
     if not stage.reduction_axes:
         return [step] if init is None else []
     old, combine = tirx.BufferLoad(step.output, step.indices), type(step.value)
-    if not reduced or combine not in (*_IDEMPOTENT, *_NEUTRAL) or not (init is None or stage.starts_in_place):
+    if combine not in (*_IDEMPOTENT, *_NEUTRAL) or not (init is None or stage.starts_in_place):
         return []
     first, term = step.value.a, step.value.b
     first, term = (term, first) if tvm_ffi.structural_equal(term, old) else (first, term)
@@ -143,6 +156,42 @@ def steps_of(stage: Stage) -> list[Step]:
     if combine is tirx.Add and is_zero(start):
         return [total] if wide == element_of(term) else _through_temporary(total, lambda x: like(old, x))
     return _through_temporary(total, lambda x: like(old, combine(cast(wide, start), x)))
+
+
+def separate_tuples(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Gives each of the reductions of one block its own nest, if none reads another.
+
+    a = s[i] + x[i, k];  b = t[i] + y[i, k];  s[i] = a;  t[i] = b    ->    s[i] += x[i, k];  t[i] += y[i, k]
+    """
+
+    def separated(nest: Stmt) -> list[Stmt]:
+        blocks = find(nest, s_tir.SBlock)
+        if len(blocks) != 1 or blocks[0].init is None or not _is_plain(block := blocks[0]):
+            return [nest]
+        parts, starts = statements(block.body), statements(block.init)
+        binds, stores = parts[: -len(starts)], parts[-len(starts) :]
+        shaped = all(isinstance(x, tirx.Bind) for x in binds) and len(starts) > 1
+        if not shaped or not all(isinstance(x, tirx.BufferStore) for x in (*stores, *starts)):
+            return [nest]
+        for bind in reversed(binds):
+            stores = substitute(stores, {bind.var: bind.value})
+        written = {store.buffer for store in stores}
+        pairs = [(store, start) for store in stores for start in starts if start.buffer.same_as(store.buffer)]
+        if len(find(nest, tirx.BufferStore)) != 2 * len(written) or len(pairs) != len(written):
+            return [nest]
+        if any(len(written & set(find([*pair], Var))) > 1 for pair in pairs):
+            return [nest]
+
+        def alone(store: Any, start: Any) -> Stmt:
+            writes = [region for region in block.writes if region.source.same_as(store.buffer)]
+            single = s_tir.SBlock(block.iter_vars, block.reads, writes, store.buffer.name, store, start)
+            return rewrite(nest, s_tir.SBlock, lambda _: single)
+
+        return [alone(*pair) for pair in pairs]
+
+    root = root_block(func)
+    nests = [part for nest in statements(root.body) for part in separated(nest)] if root else []
+    return with_nests(func, nests, root.alloc_buffers) if root else func
 
 
 def inline(producer: Step, consumer: Step) -> Step:
@@ -162,6 +211,11 @@ def _through_temporary(total: Step, finish: Any) -> list[Step]:
     held = tirx.decl_buffer([*extents.values()], dtype_of(total.value), f"{total.name}_total")
     last = Step(total.name, extents, total.output, total.indices, finish(tirx.BufferLoad(held, [*extents])))
     return [replace(total, output=held, indices=[*extents]), last]
+
+
+def _in_int64(bound: Any) -> Expr:
+    is_index = dtype_of(bound.a) in ("int32", INDEX) and not find(bound, Load)
+    return type(bound)(as_int64(bound.a), as_int64(bound.b)) if is_index else bound
 
 
 def _is_plain(block: Any) -> bool:
@@ -191,7 +245,7 @@ def _with_simple_indices(step: Step) -> Step:
         return [
             x
             if isinstance(x, Var) or find(x, Load)
-            else step.analyzer.simplify(rewrite(x, (tirx.FloorDiv, tirx.FloorMod), divided), 4)
+            else step.analyzer.simplify(rewrite(as_int64(x), (tirx.FloorDiv, tirx.FloorMod), divided), 4)
             for x in indices
         ]
 
