@@ -2,15 +2,16 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import NoReturn, TypeAlias, TypeVar
 
 import tvm
 from tvm import tirx
 from tvm.target import Target
 
 from .codegen import build
-from .errors import Error
+from .errors import Error, summary
 from .records import lookup
+from .schedule.default import trying_out
 
 Module: TypeAlias = tirx.PrimFunc | tvm.IRModule
 T = TypeVar("T")
@@ -49,15 +50,42 @@ def as_module(mod: Module) -> tvm.IRModule:
     return mod
 
 
+def with_fallbacks(attempt: Callable[[lookup.Sources], T]) -> T:
+    """Schedules and builds by `attempt`, which takes the records to use. Warns once of each fallback.
+
+    A record may come from another release or another epilogue, and must never stop a build. Nor must the
+    heuristic's config, while there is another one.
+    """
+    said: list[str] = []
+    with lookup.watch() as decisions:
+        try:
+            result = attempt(lookup.sources)
+        except Exception as error:  # TVM's own are of many classes
+            made = [choice for _, choices in decisions for choice in choices if choice.config]
+            if not made:
+                _refuse(error)
+            if recorded := [choice for choice in made if choice.source in ("user", "shipped")]:
+                said.append(
+                    f"used the heuristic, since a tuning record does not build ({recorded[0]}): {error}"
+                )
+            decisions.clear()
+            try:
+                with trying_out():
+                    result = attempt(tuple)
+            except Exception as again:
+                _refuse(again)
+    said += [choice.warning for _, choices in decisions for choice in choices if choice.warning]
+    for message in dict.fromkeys(said):
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
+    return result
+
+
+def _refuse(error: Exception) -> NoReturn:
+    if isinstance(error, Error | Warning | MemoryError):
+        raise error
+    cure = "check that it is well formed, or simplify it"
+    raise Error(f"TVM cannot build this function ({summary(error)}): {cure}") from error
+
+
 def _built(make: Callable[[tvm.IRModule, Target], T], mod: Module, target: Target) -> T:
-    """A record may come from another release or another epilogue, and must never stop a build."""
-    module, choices = scheduled_with_choices(mod, target)
-    try:
-        return make(module, target)
-    except Error as error:
-        if not (recorded := [choice for choice in choices if choice.source in ("user", "shipped")]):
-            raise
-        result = make(scheduled_with_choices(mod, target, tuple)[0], target)
-        message = f"used the heuristic, since a tuning record does not build ({recorded[0]}): {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
-        return result
+    return with_fallbacks(lambda sources: make(scheduled_with_choices(mod, target, sources)[0], target))

@@ -21,15 +21,12 @@ from tests.support.spellings import (
     func,
     matmul,
     of_term,
-    summed,
     tensor,
 )
-from tvm_fp8 import Error
 from tvm_fp8.hardware.targets import Feature
 from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
 from tvm_fp8.match.matmul import recognize
 from tvm_fp8.match.normalize import normalize
-from tvm_fp8.schedule.default import schedule_function
 
 each_spelling = pytest.mark.parametrize("name", SPELLINGS)
 
@@ -96,13 +93,6 @@ def _recurrence(a: A, b: B, c: C):
             c[i, j] += T.Cast(F32, a[i, k]) * T.Cast(F32, b[j, k])
 
 
-@T.prim_func(s_tir=True)
-def _triangle(a: A, b: B, c: C):
-    for i, j in T.grid(M, N):
-        for k in range(i):
-            c[i, j] += T.Cast(F32, a[i, k]) * T.Cast(F32, b[j, k])
-
-
 def _tiled_by_hand():
     sch = s_tir.Schedule(SPELLINGS["bfloat16_sum"]().func)
     sch.split(sch.get_loops("compute")[0], [None, 8])
@@ -125,13 +115,12 @@ def _term(term, **options):
         lambda: SPELLINGS["bfloat16_sum"]().func.with_attr("tirx.is_scheduled", True),
         lambda: _running_sums,
         lambda: _recurrence,
-        lambda: _triangle,
         _tiled_by_hand,
-        _term(lambda a, b, i, j, k: a[i, k] * b[j, k], dtypes=("float16", "float16")),
+        _term(lambda a, b, i, j, k: a[i, k] * b[j, k], dtypes=(F32, F32)),
         _term(lambda a, b, i, j, k: f32(a[i, k] * b[j, k])),
         _term(lambda a, b, i, j, k: te.abs(f32(a[i, k]) - f32(b[j, k]))),
         _term(lambda a, b, i, k: f32(a[i, k]) * f32(b[i, k]), out=(M,)),
-        _term(lambda a, b, i, j, k: f32(a[0, i + k]) * f32(b[j, k]), depth=3),
+        _term(lambda a, b, i, k: f32(a[0, i + k]) * f32(b[0, k]), out=(M,), depth=3),
     ],
 )
 def test_all_else_is_left_alone(make):
@@ -159,43 +148,3 @@ def test_a_producer_whose_input_changes_is_not_looked_through():
                 c[vi, vj] += wide[vi, vk] * T.Cast(F32, b[vj, vk])
 
     assert normalize(main).same_as(main)
-
-
-REFUSED = {
-    "each product is rounded to FP8": _term(lambda a, b, i, j, k: f32(a[i, k] * b[j, k])),
-    "sums in float8_e4m3fn": _term(lambda a, b, i, j, k: (f32(a[i, k]) * f32(b[j, k])).astype(E4M3)),
-    "no instruction for float32 by float8_e4m3fn": _term(
-        lambda a, b, i, j, k: a[i, k] * f32(b[j, k]), dtypes=(F32, E4M3)
-    ),
-    "fold the rest into an operand": _term(
-        lambda a, b, s, i, j, k: f32(a[i, k]) * s[k] * f32(b[j, k]), shapes=((M, K), (N, K), (K,))
-    ),
-}
-
-
-@pytest.mark.parametrize("reason", REFUSED)
-def test_a_gpu_refuses_what_would_miss_its_tensor_cores(reason):
-    with pytest.raises(Error, match=f'block "compute" is an FP8 matmul.*{reason}.*schedule it yourself'):
-        tvm_fp8.compile(REFUSED[reason](), "sm_90a")
-
-
-def test_that_holds_for_bare_loops_too():
-    @T.prim_func(s_tir=True)
-    def main(a: A, b: B, c: C):
-        for i, j in T.grid(M, N):
-            c[i, j] = T.float32(0)
-            for k in range(K):
-                c[i, j] += T.Cast(F32, a[i, k] * b[j, k])
-
-    with pytest.raises(Error, match="each product is rounded to FP8"):
-        tvm_fp8.compile(main, "sm_90a")
-
-
-def test_the_cpu_runs_that_as_it_is_written():
-    Spelling(REFUSED["fold the rest into an operand"](), lambda a, b, s, _: a * s @ b.T).check()
-
-
-def test_other_sums_are_not_refused():
-    a = tensor(M, K)
-    norms = func(a, summed((M,), K, lambda i, k: f32(a[i, k]) * f32(a[i, k])))
-    assert "threadIdx.x" in schedule_function(norms, tvm_fp8.target("sm_90a")).script()

@@ -249,24 +249,34 @@ def test_a_pipeline_of_ones_own():
     np.testing.assert_array_equal(run(x, np.eye(N).astype(E4M3), np.array(2, "float32")), 3 * x)
 
 
-def test_a_build_that_fails_is_tried_again_without_tuning_records(monkeypatch):
-    real, faults = build.build, [tvm_fp8.Error("ptxas objects")]
+def test_a_schedule_that_does_not_build_gives_way(monkeypatch):
+    real, faults = build.build, [tvm_fp8.Error("LLVM objects")] * 2  # to the module, then to the matmul alone
 
-    def fails_once(*arguments):
+    def fails_twice(*arguments):
         if faults:
             raise faults.pop()
         return real(*arguments)
 
-    monkeypatch.setattr(build, "build", fails_once)
-    with pytest.warns(RuntimeWarning, match="used the heuristic.*ptxas objects"):
-        run = runner(tvm_fp8.compile(module(R.abs, x=((2,), "float32")), "llvm"), "llvm")
-    assert run(np.array([-1, 2], "float32")).tolist() == [1, 2]
+    monkeypatch.setattr(build, "build", fails_twice)
+    mod = module(lambda x: R.matmul(x, x, out_dtype="float32"), x=((2, 2), E4M3))
+    with pytest.warns(RuntimeWarning, match="slow loops.*LLVM objects"):
+        run = runner(tvm_fp8.compile(mod, "llvm"), "llvm")
+    assert run(np.array([[1, 2], [3, 4]], E4M3)).tolist() == [[7, 10], [15, 22]]
+
+
+def test_a_matmul_that_rounds_its_products_warns():
+    with pytest.warns(RuntimeWarning, match="rounded to FP8"):
+        tvm_fp8.assembly(module(R.matmul, a=((N, N), E4M3), b=((N, N), E4M3)), "sm_90a")
+
+
+def test_a_matmul_of_halves_gets_tensor_cores():
+    halves = ((N, N), "float16")
+    assert "mma" in tvm_fp8.assembly(module(R.matmul, a=halves, b=halves), "sm_90a")
 
 
 def test_refusals():
     square = ((N, N), E4M3)
     for message, call in {
-        "rounded to FP8": lambda: tvm_fp8.compile(module(R.matmul, a=square, b=square), "sm_90a"),
         "num_input": lambda: tvm_fp8.relax.QuantizeLinears()(module(R.abs, x=((4,), "float32"))),
         "`block`": lambda: tvm_fp8.relax.QuantizeLinears((1, 32)),
         "`block` is of type IRModule": lambda: tvm_fp8.relax.QuantizeLinears(tvm.IRModule()),

@@ -125,7 +125,7 @@ def first_candidate(target):
     candidate = context.generate_measure_candidates()[0]
     (features,) = tuning.MatmulFeatures().extract_from(context, [candidate])
     (func,) = candidate.sch.mod.functions.values()
-    (choice,), (heuristic,) = (tvm_fp8.explain(x, target) for x in (func, two_layers()))
+    (choice, *_), (heuristic, *_) = (tvm_fp8.explain(x, target) for x in (func, two_layers()))
     assert (choice.source, choice.config) == ("trace", heuristic.config)
     return func, features.numpy()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import tvm
@@ -16,6 +17,7 @@ class Stage:
     """`for ...: block: [if guard:] buffer[indices] = value`, with one serial loop an axis."""
 
     position: int  # among the root's child blocks
+    index: int  # among the root's statements
     nest: Stmt
     block: Any
     store: Any
@@ -25,24 +27,40 @@ class Stage:
     def output(self) -> Buffer:
         return self.store.buffer
 
-    @property
+    @cached_property
     def axes(self) -> list[Any]:
         return [axis.var for axis in self.block.iter_vars]
 
-    @property
+    @cached_property
     def reduction_axes(self) -> list[Any]:
         return [axis.var for axis in self.block.iter_vars if axis.iter_type == tirx.IterVar.CommReduce]
 
-    @property
+    @cached_property
+    def spatial_extents(self) -> dict[Any, Expr]:
+        return {x.var: x.dom.extent for x in self.block.iter_vars if x.iter_type == tirx.IterVar.DataPar}
+
+    @cached_property
+    def inputs(self) -> dict[Buffer, list[Any]]:
+        """The loads of its body, by buffer."""
+        found: dict[Buffer, list[Any]] = {}
+        for load in find(self.block.body, Load):
+            found.setdefault(load.source, []).append(load)
+        return found
+
+    @cached_property
     def is_map(self) -> bool:
-        """Whether it defines each element of its output by an expression, so that it can be inlined."""
+        """Whether it defines each element of its output by an expression."""
         return not self.reduction_axes and self.guard is None and self.is_permutation(self.store.indices)
 
     @property
     def fills_output(self) -> bool:
         """Whether it stores every element of its output."""
-        spatial = {x.var: x.dom.extent for x in self.block.iter_vars if x.iter_type == tirx.IterVar.DataPar}
-        return self.guard is None and spans(self.output, self.store.indices, spatial)
+        return self.guard is None and spans(self.output, self.store.indices, self.spatial_extents)
+
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether it reads no element of its output but the one that it stores."""
+        return all(self.is_own(load.indices) for load in self.loads(self.output))
 
     @property
     def starts_in_place(self) -> bool:
@@ -56,7 +74,10 @@ class Stage:
         return next(axis.dom.extent for axis in self.block.iter_vars if axis.var.same_as(var))
 
     def loads(self, buffer: Buffer) -> list[Any]:
-        return find(self.block.body, Load, lambda load: load.source.same_as(buffer))
+        return self.inputs.get(buffer, [])
+
+    def is_own(self, indices: Sequence[Expr]) -> bool:
+        return bool(tvm_ffi.structural_equal([*indices], [*self.store.indices]))
 
     def is_permutation(self, indices: Sequence[Expr]) -> bool:
         return len(indices) == len(self.axes) and all(any(v.same_as(i) for i in indices) for v in self.axes)
@@ -83,28 +104,28 @@ def root_block(func: tirx.PrimFunc) -> Any:
     return func.body.block if isinstance(func.body, s_tir.SBlockRealize) else None
 
 
+def top_nests(func: tirx.PrimFunc) -> list[Stmt]:
+    root = root_block(func)
+    return statements(root.body if root else func.body)
+
+
 def plain_stages(func: tirx.PrimFunc) -> list[Stage]:
     """The top-level nests that nobody has scheduled."""
-    root, stages, position = root_block(func), [], 0
-    for nest in statements(root.body) if root else ():
-        if stage := _as_stage(position, nest):
+    return [*_plain_stages(func)]
+
+
+@lru_cache(maxsize=4)
+def _plain_stages(func: tirx.PrimFunc) -> list[Stage]:
+    stages, position = [], 0
+    for index, nest in enumerate(top_nests(func) if root_block(func) else ()):
+        if stage := as_stage(nest, position, index):
             stages.append(stage)
-        position += _count_blocks(nest)
+        position += 1 if stage else _count_blocks(nest)
     return stages
 
 
 def is_temporary(func: tirx.PrimFunc, buffer: Buffer) -> bool:
     return any(buffer.same_as(other) for other in root_block(func).alloc_buffers)
-
-
-def is_private(func: tirx.PrimFunc, buffer: Buffer, users: list[Stage]) -> bool:
-    """Whether the buffer is a temporary that only these stages touch."""
-
-    def accesses(node: Any) -> int:
-        loads = find(node, Load, lambda x: x.source.same_as(buffer))
-        return len(loads) + len(find(node, tirx.BufferStore, lambda x: x.buffer.same_as(buffer)))
-
-    return is_temporary(func, buffer) and accesses(func.body) == sum(accesses(user.nest) for user in users)
 
 
 def make_nest(
@@ -115,36 +136,54 @@ def make_nest(
     start: Callable[..., Expr] | None = lambda *_: 0,
 ) -> Stmt:
     """A nest over these extents. `body` takes the axes, as does `start`, a reduction's first value."""
+    axes = _axes(spatial, reduce)
+    stmt, init = body(*[axis.var for axis in axes]), None
+    if reduce and start:
+        (store,) = find(stmt, tirx.BufferStore)
+        init = tirx.BufferStore(store.buffer, like(store.value, start(*[x.var for x in axes])), store.indices)
+    return _around(name, axes, stmt, init, {})
+
+
+def make_serial_nest(
+    name: str, extents: Mapping[Any, Expr], body: Stmt, annotations: Mapping[str, Any] | None = None
+) -> Stmt:
+    """A nest over these spatial axes, around any statement in terms of them."""
+    axes = _axes([*extents.values()], ())
+    stmt = substitute(body, dict(zip(extents, (axis.var for axis in axes), strict=True)))
+    return _around(name, axes, stmt, None, annotations or {})
+
+
+def _axes(spatial: Sequence[Expr], reduce: Sequence[Expr]) -> list[Any]:
     extents = [cast("int64", e) if isinstance(e, int) else e for e in (*spatial, *reduce)]
     kinds = [tirx.IterVar.DataPar] * len(spatial) + [tirx.IterVar.CommReduce] * len(reduce)
-    loops = [tirx.Var(f"i{at}", dtype_of(e)) for at, e in enumerate(extents)]
-    axes = [
+    return [
         tirx.IterVar(tvm.ir.Range(like(e, 0), e), tirx.Var(f"v{at}", dtype_of(e)), kind)
         for at, (e, kind) in enumerate(zip(extents, kinds, strict=True))
     ]
-    stmt = body(*[axis.var for axis in axes])
-    (store,) = find(stmt, tirx.BufferStore)
-    init = None
-    if reduce and start:
-        init = tirx.BufferStore(store.buffer, like(store.value, start(*[x.var for x in axes])), store.indices)
-    reads = {
-        load.source: load.indices
-        for load in find([stmt, init], Load)
-        if not load.source.same_as(store.buffer)
+
+
+def _around(name: str, axes: list[Any], stmt: Stmt, init: Stmt, annotations: Mapping[str, Any]) -> Stmt:
+    loops = [tirx.Var(f"i{at}", dtype_of(axis.var)) for at, axis in enumerate(axes)]
+    accesses = find([stmt, init], (Load, tirx.BufferStore))
+    buffers = {
+        x: x for x in (access.source if isinstance(access, Load) else access.buffer for access in accesses)
     }
-    block = s_tir.SBlock(axes, [], [], name, stmt, init)
-    buffers = {buffer: buffer for buffer in (*reads, store.buffer)}
-    read_regions, write_regions = s_tir.analysis.get_sblock_read_write_region(block, buffers)
-    nest = s_tir.SBlockRealize(loops, True, s_tir.SBlock(axes, read_regions, write_regions, name, stmt, init))
-    for var, extent in reversed(list(zip(loops, extents, strict=True))):
-        nest = tirx.For(var, like(var, 0), extent, tirx.ForKind.SERIAL, nest)
+    regions = s_tir.analysis.get_sblock_read_write_region(
+        s_tir.SBlock(axes, [], [], name, stmt, init), buffers
+    )
+    nest = s_tir.SBlockRealize(
+        loops, True, s_tir.SBlock(axes, *regions, name, stmt, init, [], [], annotations)
+    )
+    for var, axis in reversed(list(zip(loops, axes, strict=True))):
+        nest = tirx.For(var, like(var, 0), axis.dom.extent, tirx.ForKind.SERIAL, nest)
     return nest
 
 
 def with_nests(func: tirx.PrimFunc, nests: Sequence[Stmt], allocated: Sequence[Buffer]) -> tirx.PrimFunc:
-    """The function with another root block."""
+    """The function with other contents in its root block."""
     body = nests[0] if len(nests) == 1 else tirx.SeqStmt(nests) if nests else tirx.Evaluate(0)
-    root = s_tir.SBlock([], [], [], "root", body, None, allocated)
+    kept = (old.match_buffers, old.annotations) if (old := root_block(func)) else ()
+    root = s_tir.SBlock([], [], [], "root", body, None, allocated, *kept)
     return func.with_body(s_tir.SBlockRealize([], True, root))
 
 
@@ -160,21 +199,25 @@ def _runs_over(loop: Any, dom: Any) -> bool:
     return bool(tvm.sym.Analyzer().can_prove_equal(loop.extent, dom.extent))
 
 
-def _as_stage(position: int, nest: Stmt) -> Stage | None:
+def as_stage(nest: Stmt, position: int, index: int) -> Stage | None:
     loops, realize = [], nest
     while isinstance(realize, tirx.For) and realize.kind == tirx.ForKind.SERIAL and not realize.annotations:
         loops.append(realize)
         realize = realize.body
-    if not isinstance(realize, s_tir.SBlockRealize) or not isinstance(realize.predicate, tirx.IntImm):
+    if not isinstance(realize, s_tir.SBlockRealize) or static(realize.predicate) != 1:
         return None
-    ranges = {
-        value: axis.dom for value, axis in zip(realize.iter_values, realize.block.iter_vars, strict=True)
-    }
+    block = realize.block
+    kinds = {axis.iter_type for axis in block.iter_vars}
+    if block.alloc_buffers or block.match_buffers or kinds - {tirx.IterVar.DataPar, tirx.IterVar.CommReduce}:
+        return None
+    if block.init is not None and tirx.IterVar.CommReduce not in kinds:
+        return None
+    ranges = {value: axis.dom for value, axis in zip(realize.iter_values, block.iter_vars, strict=True)}
     if len(realize.iter_values) != len(loops) or not all(
         _runs_over(x, ranges.get(x.loop_var)) for x in loops
     ):
         return None
-    body, guard = realize.block.body, None
+    body, guard = block.body, None
     if isinstance(body, tirx.IfThenElse) and body.else_case is None:
         body, guard = body.then_case, body.condition
-    return Stage(position, nest, realize.block, body, guard) if isinstance(body, tirx.BufferStore) else None
+    return Stage(position, index, nest, block, body, guard) if isinstance(body, tirx.BufferStore) else None

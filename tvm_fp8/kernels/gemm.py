@@ -11,6 +11,7 @@ from ..hardware.formats import E8M0
 from ..ir import Expr, Var, cast, ceil_div, itemsize, like, rewrite, substitute, when
 from ..ir.blocks import make_nest, plain_stages, root_block, with_nests
 from ..match.matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS
+from ..match.sums import exact_depth
 from .gated import quantized_swiglu
 
 Scale = Literal["none", "tensor", "row", "1x128", "128x128", "1x32"]
@@ -129,7 +130,10 @@ class _Definition:
         self.rows = (
             te.placeholder((_long(spec.groups + self.contiguous),), "int32", "rows") if grouped else None
         )
-        self.sum_dtype = "int32" if "int" in spec.a_dtype else "float32"
+        integers = "int" in spec.a_dtype  # a sum that could leave int32 is left for `normalize` to cut up
+        whole = spec.out_dtype == "int32" or self._has_block_scales()
+        fits = integers and (whole or spec.k <= exact_depth(spec.a_dtype, spec.b_dtype))
+        self.sum_dtype = "int32" if fits else "float32"
         shape = (*self.lead, self.m, self.n)
         self.residual = te.placeholder(shape, spec.residual, "residual") if spec.residual else None
         self.inputs = [a, b, self.scale_a, self.scale_b, self.bias, self.residual, self.rows]

@@ -6,8 +6,9 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..ir import static
-from ..ir.blocks import Stage, is_private, is_temporary
+from ..ir import static, uses
+from ..ir.blocks import Stage, is_temporary
+from .effects import Effects, is_injective
 
 QUANTIZER_BLOCK = 128
 _MOST_PARTS = 2
@@ -26,68 +27,77 @@ class Epilogue:
     amax: Stage | None = None  # the maximum over each block
     followers: tuple[Stage, ...] = ()  # what is computed from the maxima: scales, and quantized values
 
+    @property
+    def stages(self) -> list[Stage]:
+        return [*self.elementwise, *filter(None, (self.gate, self.amax)), *self.followers]
 
-def recognize_epilogue(func: tirx.PrimFunc, stages: list[Stage], first: Stage, total: Stage) -> Epilogue:
-    """`first` multiplies, and `total` ends the sum."""
-    elementwise = _elementwise(func, stages, total)
+
+def recognize_epilogue(effects: Effects, first: Stage, total: Stage) -> Epilogue:
+    """`first` multiplies, and `total` ends the sum. The kernel runs in the place of `total`."""
+    elementwise, upright = _elementwise(effects, first, total)
     last = elementwise[-1] if elementwise else total
-    early = [stage for stage in stages if stage.position < first.position]
-    if last.guard is not None or not _are(last.store.indices, last.axes[: len(last.store.indices)]):
+    if last.guard is not None or not upright:
         return Epilogue(elementwise)
-    gate = _gate(func, stages, last)
+    gate = _gate(effects, last)
     source = gate or last
-    amax, followers = _quantizer(func, stages, source) if len(source.output.shape) == 2 else (None, ())
-    members = [last, *filter(None, (gate, amax)), *followers]
-    late = [x for x in stages if x not in members and x not in early]
-    if any(member.loads(other.output) for member in members[1:] for other in late):
-        return Epilogue(elementwise)
-    return Epilogue(elementwise, int(last.output.shape[0]) if gate else 1, gate, amax, followers)
+    amax, followers = _quantizer(effects, source) if len(source.output.shape) == 2 else (None, ())
+    whole = Epilogue(elementwise, int(last.output.shape[0]) if gate else 1, gate, amax, followers)
+    members = [first, total, *whole.stages]
+    for stage in whole.stages[len(elementwise) :]:
+        others = [x for x in members if x is not stage]
+        if stage is not amax and any(effects.may_alias(stage.output, x) for x in effects.sources(stage)):
+            return Epilogue(elementwise)
+        if not (_can_join(effects, stage, total, members) and _is_apart(effects, stage, others)):
+            return Epilogue(elementwise)
+    return whole
 
 
-def _elementwise(func: tirx.PrimFunc, stages: list[Stage], total: Stage) -> tuple[Stage, ...]:
-    """The longest run of elementwise consumers that ends in one buffer."""
-    members, best = [total], 1
+def _elementwise(effects: Effects, first: Stage, total: Stage) -> tuple[tuple[Stage, ...], bool]:
+    """The longest run of elementwise consumers that ends in one buffer, and whether that is upright."""
+    members, best, upright = [first, total], 2, True
     shape = list(total.output.shape)
     orders = {total.output: list(range(len(shape)))}  # which axis of the accumulator each dimension is
-    for stage in stages:
-        loads = [load for member in members for load in stage.loads(member.output)]
-        if stage.position <= total.position or not loads:
+    for stage in effects.stages:
+        loads = [load for buffer, loads in stage.inputs.items() if buffer in orders for load in loads]
+        if stage.index <= total.index or not loads:
             continue
-        if stage.loads(stage.output):  # TVM cannot move an update in place
-            break
         if stage.reduction_axes or not all(stage.is_permutation(load.indices) for load in loads):
             break
         axes = [{v: at for v, at in zip(x.indices, orders[x.source], strict=True)} for x in loads]
         whole = all(
             tvm.sym.Analyzer().can_prove_equal(stage.extent(v), shape[at]) for v, at in axes[0].items()
         )
-        if (
-            not whole
-            or any(other != axes[0] for other in axes)
-            or not _is_ready(func, stages, stage, members)
-        ):
+        steered = uses([stage.guard, stage.store.indices], *orders)  # the sums would decide what is stored
+        if not whole or steered or any(other != axes[0] for other in axes):
+            break
+        if not (_can_join(effects, stage, total, members) and _is_apart(effects, stage, [first, total])):
             break
         members.append(stage)
-        if all(is_private(func, member.output, members) for member in members[:-1]):
-            best = len(members)
-        if not stage.is_map:
+        if all(effects.is_private(buffer, members) for buffer in orders):
+            best, upright = len(members), _are(stage.store.indices, sorted(axes[0], key=axes[0].__getitem__))
+        if stage.output not in effects.inlinable:
             break
         orders[stage.output] = [axes[0][v] for v in stage.store.indices]
-    return tuple(members[1:best])
+    return tuple(members[2:best]), upright
 
 
-def _is_ready(func: tirx.PrimFunc, stages: list[Stage], stage: Stage, members: list[Stage]) -> bool:
-    """Whether the stage's other inputs exist by the time the matmul runs, or can be inlined."""
-    return all(
-        other in members
-        or (other.is_map and is_temporary(func, other.output) and _is_ready(func, stages, other, members[:1]))
-        for other in stages
-        if members[0].position < other.position < stage.position and stage.loads(other.output)
+def _can_join(effects: Effects, stage: Stage, total: Stage, members: list[Stage]) -> bool:
+    """Whether the stage can run as early as `total`, and in any order of its elements."""
+    if stage.loads(stage.output) and not (stage.reads_in_place and is_injective(stage)):
+        return False
+    return effects.can_move_up(stage, total, members)
+
+
+def _is_apart(effects: Effects, stage: Stage, others: list[Stage]) -> bool:
+    """Whether it writes nothing that they read: one tile is stored while another is still summed."""
+    read = {buffer for other in others for buffer in effects.sources(other)} - {x.output for x in others}
+    return effects.is_private(stage.output, [stage, *others]) or not any(
+        effects.may_alias(stage.output, buffer) for buffer in read
     )
 
 
-def _gate(func: tirx.PrimFunc, stages: list[Stage], last: Stage) -> Stage | None:
-    readers, shape = _readers(stages, last), last.output.shape
+def _gate(effects: Effects, last: Stage) -> Stage | None:
+    readers, shape = effects.readers(last), last.output.shape
     if len(readers) != 1 or len(shape) != 3 or static(shape[0]) != _MOST_PARTS:
         return None
     (gate,) = readers
@@ -99,15 +109,14 @@ def _gate(func: tirx.PrimFunc, stages: list[Stage], last: Stage) -> Stage | None
         and all(_are(x.indices[1:], gate.axes) for x in loads)
         and {static(x.indices[0]) for x in loads} == set(range(_MOST_PARTS))
     )
-    return gate if fits and is_private(func, last.output, [last, gate]) else None
+    inlines = last.reduction_axes or last.output in effects.inlinable
+    return gate if fits and inlines and effects.is_private(last.output, [last, gate]) else None
 
 
-def _quantizer(
-    func: tirx.PrimFunc, stages: list[Stage], source: Stage
-) -> tuple[Stage | None, tuple[Stage, ...]]:
+def _quantizer(effects: Effects, source: Stage) -> tuple[Stage | None, tuple[Stage, ...]]:
     equal = tvm.sym.Analyzer().can_prove_equal
     rows, columns = source.output.shape
-    amax = next((x for x in _readers(stages, source) if x.reduction_axes), None)
+    amax = next((x for x in effects.readers(source) if x.reduction_axes), None)
     if amax is None or len(amax.axes) != 3 or not isinstance(amax.store.value, tirx.Max):
         return None, ()
     i, block, within = amax.axes
@@ -122,7 +131,7 @@ def _quantizer(
         return None, ()
 
     by_block, followers = [amax], []
-    for stage in stages:
+    for stage in effects.stages:
         scales = [x for other in by_block if other is not stage for x in stage.loads(other.output)]
         if not scales:
             continue
@@ -140,16 +149,12 @@ def _quantizer(
         if not all(_are(x.indices[:1], [i]) and equal(x.indices[1], own) for x in scales):
             return None, ()
         followers.append(stage)
-        if not values and is_temporary(func, stage.output) and _are(stage.store.indices, stage.axes):
+        if not values and is_temporary(effects.func, stage.output) and _are(stage.store.indices, stage.axes):
             by_block.append(stage)
     members = [source, amax, *followers]
-    inside = all(is_private(func, x.output, members) for x in (source, *by_block))
-    ends = not any(_readers(followers, x) for x in followers if x not in by_block)
+    inside = all(effects.is_private(x.output, members) for x in (source, *by_block))
+    ends = not any(y.loads(x.output) for x in followers if x not in by_block for y in followers)
     return (amax, tuple(followers)) if inside and ends else (None, ())
-
-
-def _readers(stages: list[Stage], stage: Stage) -> list[Stage]:
-    return [other for other in stages if other is not stage and other.loads(stage.output)]
 
 
 def _are(indices: Any, axes: list[Any]) -> bool:

@@ -25,7 +25,8 @@ from ..ir import (
     uses,
     zero_filled,
 )
-from ..ir.blocks import Stage, is_private, is_temporary, plain_stages, spans
+from ..ir.blocks import Stage, is_temporary, plain_stages, spans
+from .effects import Effects, effects_of
 from .epilogue import Epilogue, recognize_epilogue
 
 ACCUMULATE = "fp8.accumulate"  # function attribute: "precise" or "fast"
@@ -170,6 +171,11 @@ class Matmul:
         return value, not uses(self.epilogue.elementwise[-1].store.indices[-1], load.indices[-1])
 
     @property
+    def stages(self) -> list[Stage]:
+        """Those that one kernel may compute, in their order."""
+        return [*dict.fromkeys((self.product, self.total, *self.epilogue.stages))]
+
+    @property
     def grouped(self) -> bool:
         """Whether data decides which rows are stored."""
         return bool(self.epilogue.elementwise) and self.epilogue.elementwise[-1].guard is not None
@@ -192,7 +198,7 @@ def summand(stage: Stage) -> Expr | None:
     init, value = stage.block.init, stage.store.value
     if len(stage.reduction_axes) != 1 or stage.guard is not None or not isinstance(value, tirx.Add):
         return None
-    if not (stage.starts_in_place and is_zero(init.value)):
+    if not (stage.starts_in_place and is_zero(init.value)) or isinstance(init.value, tirx.Cast):
         return None
     own, other = value.a, value.b  # `rfactor` knows only this order
     in_place = (
@@ -220,7 +226,9 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
     if not (product.fills_output and _is_whole(product, a) and _is_whole(product, b)):
         return None
 
-    total = _scaled_sum(func, stages, product) or product
+    effects = effects_of(func)
+    maps = [stage for stage in stages if stage.output in effects.inlinable]
+    total = _scaled_sum(effects, product) or product
     depth, scale_block = product.extent(k), None
     if total is not product:
         scale_block, depth = static(depth), depth * product.extent(outer.pop())
@@ -231,8 +239,8 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
     return Matmul(
         product,
         total,
-        _operand(func, stages, product, a, row, total is product),
-        _operand(func, stages, product, b, column, total is product),
+        _operand(func, maps, product, a, row, total is product),
+        _operand(func, maps, product, b, column, total is product),
         product.extent(row),
         product.extent(column),
         tvm.sym.Analyzer().simplify(depth),
@@ -241,8 +249,8 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
         accumulate,
         _expected(func, EXPECTED_ROWS, _or_unknown(product.extent(row))),
         _expected(func, EXPECTED_BATCH, prod(static(extent) or 1 for extent in batch)),
-        recognize_epilogue(func, stages, product, total),
-        None if total is product else _with_maps_inlined(func, stages, summand(total)),
+        recognize_epilogue(effects, product, total),
+        None if total is product else effects.inlined(summand(total)),
     )
 
 
@@ -254,13 +262,6 @@ def _expected(func: tirx.PrimFunc, attribute: str, default: int) -> int:
         raise Error(f"the function attribute {attribute} is {value}: a PrimFunc takes one number") from None
 
 
-def _with_maps_inlined(func: tirx.PrimFunc, stages: list[Stage], value: Expr) -> Expr:
-    for stage in reversed(stages):
-        if stage.is_map and is_temporary(func, stage.output):
-            value = stage.inline_into(value)
-    return value
-
-
 def _is_whole(product: Stage, load: Any) -> bool:
     """Padding goes by a buffer's shape and by the block's regions, so both must be the operand's own."""
     regions = [[span.min for span in x.region] for x in product.block.reads if x.source.same_as(load.source)]
@@ -268,12 +269,14 @@ def _is_whole(product: Stage, load: Any) -> bool:
     return len(regions) == 1 and _same(regions[0], load.indices) and spans(load.source, load.indices, extents)
 
 
-def _scaled_sum(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Stage | None:
+def _scaled_sum(effects: Effects, product: Stage) -> Stage | None:
     """The stage `total[..., i, j] = sum over kb of product[..., kb, i, j] * scales`."""
-    readers = [stage for stage in stages if stage is not product and stage.loads(product.output)]
-    if len(readers) != 1 or not is_private(func, product.output, [product, *readers]):
+    readers = effects.readers(product)
+    if len(readers) != 1 or not effects.is_private(product.output, [product, *readers]):
         return None
     (total,) = readers
+    if effects.is_written(effects.sources(product), product.index, total.index + 1):
+        return None
     if not isinstance(summand(total), tirx.Mul) or static(product.extent(*product.reduction_axes)) is None:
         return None
     kept = list(total.store.indices)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import tvm
@@ -9,12 +10,37 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir.prim.expr import RShift
 
-from ..ir import Buffer, Expr, Load, Var, cast, dtype_of, find, is_zero, like, static, substitute, uses
-from ..ir.blocks import Stage, is_private, is_temporary, plain_stages
+from ..ir import (
+    Expr,
+    Load,
+    Var,
+    cast,
+    conjuncts,
+    dtype_of,
+    find,
+    is_zero,
+    like,
+    op_name,
+    static,
+    substitute,
+    uses,
+)
+from ..ir.blocks import Stage
 from ..legalize.values import bits_of
+from .effects import Effects
 from .matmul import PROMOTION
 
 _SCALE_BLOCKS = (PROMOTION, 64, 32, 16)  # a longer block is summed as several of these
+_HALVES = ("float16", "bfloat16")
+
+
+class _Role(Enum):
+    TIMES = auto()
+    OVER = auto()
+    WHERE = auto()  # a condition: elsewhere the term is zero
+
+
+_Factors = list[tuple[Expr, _Role]]
 
 
 @dataclass
@@ -27,6 +53,18 @@ class Product:
     block: int | None = None
     block_scales: list[Expr] = field(default_factory=list)  # they change every `block` of k
     scales: list[Expr] = field(default_factory=list)
+    conditions: list[Expr] = field(
+        default_factory=list
+    )  # the same for every k: where one fails, nothing is added
+    # Some factor is multiplied by a zero where the term left it out, which gives NaN if it is not finite.
+    may_spoil: bool = False
+
+    @property
+    def suits_tensor_cores(self) -> bool:
+        operands = self.operands
+        return len(operands) == 2 and (
+            any(map(is_narrow, operands)) or all(dtype_of(x) in _HALVES for x in operands)
+        )
 
 
 def is_narrow(value: Expr) -> bool:
@@ -34,17 +72,28 @@ def is_narrow(value: Expr) -> bool:
 
 
 def added(stage: Stage) -> Expr | None:
-    """x, if the stage's store is `out[...] += x`."""
+    """x, if the stage's store is `out[...] += x`. Under a guard, x is zero where that fails."""
     value, place = stage.store.value, tirx.BufferLoad(stage.output, stage.store.indices)
-    if isinstance(value, tirx.Cast):  # a short sum, widened for each step
+    if isinstance(value, tirx.Cast) and _widens(place, value.value):  # a short sum, widened for each step
         value, place = value.value, tirx.Cast(dtype_of(value.value), place)
-    if not stage.reduction_axes or stage.guard is not None or not isinstance(value, tirx.Add | tirx.Sub):
+    if (
+        not stage.reduction_axes
+        or uses(stage.guard, stage.output)
+        or not isinstance(value, tirx.Add | tirx.Sub)
+    ):
+        return None
+    if ("float" in dtype_of(value)) != ("float" in str(stage.output.dtype)):  # each step is truncated
         return None
     negated = isinstance(value, tirx.Sub)
     for own, other in [(value.a, value.b), (value.b, value.a)][: 2 - negated]:
         if tvm_ffi.structural_equal(own, place) and not uses(other, stage.output):
-            return tirx.Mul(other, like(other, -1)) if negated else other
+            term = tirx.Mul(other, like(other, -1)) if negated else other
+            return term if stage.guard is None else masked(stage.guard, term)
     return None
+
+
+def masked(condition: Expr, value: Expr) -> Expr:
+    return tirx.if_then_else(condition, value, tirx.const(0, dtype_of(value)))
 
 
 def slides(exprs: Any, summed: list[Any], axes: list[Any]) -> bool:
@@ -53,10 +102,12 @@ def slides(exprs: Any, summed: list[Any], axes: list[Any]) -> bool:
     return any(uses(index, *summed) and uses(index, *axes) for index in indices)
 
 
-def factorize(func: tirx.PrimFunc, stage: Stage, term: Expr, nested: bool) -> Product | None:
+def factorize(effects: Effects, stage: Stage, term: Expr, nested: bool) -> Product | None:
     """With `nested`, a factor that is itself a sum adds its axis to this one's."""
-    splitter = _Splitter(func, stage, nested)
+    splitter = _Splitter(effects, stage, nested)
     factors = splitter.split(term)
+    if uses([factor for factor, _ in factors], *splitter.inner):
+        return None  # a sum was taken in, and then kept whole
     (_, outer), *inner = splitter.summed.items()
     sizes = [static(extent) for _, extent in inner]
     if None in sizes:
@@ -68,8 +119,12 @@ def factorize(func: tirx.PrimFunc, stage: Stage, term: Expr, nested: bool) -> Pr
         axes[axis] = product.k // step % max(size, 1) if size is not None else product.k // step
         step *= max(size or 1, 1)
     analyzer = _analyzer_of(stage, product)
-    for factor, divides in factors:
-        factor = tidy(substitute(factor, axes), analyzer)
+    masks = []
+    for whole, role in factors:
+        factor, divides = tidy(substitute(whole, axes), analyzer), role is _Role.OVER
+        if role is _Role.WHERE:
+            masks.append(factor)
+            continue
         block = _block_of(factor, product.k)
         if block == 1 and not divides:
             product.operands.append(factor)
@@ -79,7 +134,36 @@ def factorize(func: tirx.PrimFunc, stage: Stage, term: Expr, nested: bool) -> Pr
         scale = tirx.Div(cast("float32", 1), cast("float32", factor)) if divides else factor
         (product.scales if block is None else product.block_scales).append(scale)
         product.block = product.block if block is None else math.gcd(block, product.block or block)
-    return product
+    return product if not masks or (not nested and _apply_masks(product, masks, stage, analyzer)) else None
+
+
+def _apply_masks(product: Product, masks: list[Expr], stage: Stage, analyzer: Any) -> bool:
+    """Moves each condition into the operands that have all of its axes. False if that cannot be done.
+
+    where(k <= i, a[i, k] * b[j, k], 0)    ->    where(k <= i, a[i, k], 0) * b[j, k]
+    """
+    bare = [*product.operands]
+    exposed = [*masks, *product.block_scales]  # what is now read even where a condition fails
+    for mask in masks:
+        axes = [axis for axis in stage.spatial_extents if uses(mask, axis)]
+        takes = [all(uses(operand, axis) for axis in axes) for operand in bare]
+        product.operands = [masked(mask, x) if y else x for x, y in zip(product.operands, takes, strict=True)]
+        others = [operand for operand, taken in zip(bare, takes, strict=True) if not taken]
+        if not uses(mask, product.k):
+            product.conditions.append(mask)
+        elif any(takes):
+            others += product.scales
+            product.may_spoil |= any(
+                "float" in dtype_of(x) and find(x, Load) for x in others + product.block_scales
+            )
+        else:
+            return False
+        exposed += others
+    return all(
+        analyzer.can_prove(index >= 0) and analyzer.can_prove(index < extent)
+        for load in find(exposed, Load)
+        for index, extent in zip(load.indices, load.source.shape, strict=True)
+    )
 
 
 def _analyzer_of(stage: Stage, product: Product) -> Any:
@@ -125,65 +209,82 @@ def _block_of(factor: Expr, k: Expr) -> int | None:
 class _Splitter:
     """Looks through casts and producers for narrow values, and so drops the roundings on the way."""
 
-    def __init__(self, func: tirx.PrimFunc, stage: Stage, nested: bool) -> None:
-        self.func, self.stage, self.nested = func, stage, nested
-        self.stages = plain_stages(func)
+    def __init__(self, effects: Effects, stage: Stage, nested: bool) -> None:
+        self.effects, self.stage, self.nested = effects, stage, nested
         self.summed = {axis: stage.extent(axis) for axis in stage.reduction_axes}
+        self.inner: list[Any] = []  # the buffers of the sums that were taken in
 
-    def split(self, expr: Expr) -> list[tuple[Expr, bool]]:
-        """The factors, each with whether it divides."""
-        dtype = dtype_of(expr)
+    def split(self, expr: Expr) -> _Factors:
+        dtype, whole = dtype_of(expr), [(expr, _Role.TIMES)]
         if is_narrow(expr) or not uses(expr, *self.summed):
-            return [(expr, False)]
+            return whole
         if isinstance(expr, tirx.Mul) and ("float" in dtype or bits_of(dtype) >= 32):  # short integers wrap
-            return self.split(expr.a) + self.split(expr.b)
+            factors = self.split(expr.a) + self.split(expr.b)
+            wraps = dtype.startswith("uint") and (
+                len(factors) > 2 or not all(is_narrow(x) for x, _ in factors)
+            )
+            return whole if wraps else factors
         if isinstance(expr, tirx.Div) and "float" in dtype:
-            return [*self.split(expr.a), (expr.b, True)]
+            return [*self.split(expr.a), (expr.b, _Role.OVER)]
+        if isinstance(expr, tirx.Cast) and dtype_of(expr.value) == "bool":
+            return [(x, _Role.WHERE) for x in conjuncts(expr.value)]
+        if choice := _unmasked(expr):
+            condition, (first, *rest) = choice[0], self.split(choice[1])
+            if not rest and first[1] is _Role.TIMES:
+                return [(masked(condition, first[0]), _Role.TIMES)]
+            return [first, *rest, *((x, _Role.WHERE) for x in conjuncts(condition))]
         inner = self._definition(expr)
         if inner is None:
-            return [(expr, False)]
+            return whole
         factors = self.split(inner)
         if any(is_narrow(x) and uses(x, *self.summed) for x, _ in factors) or _widens(inner, expr):
             return factors
-        return factors if len(factors) == 1 and _widens(factors[0][0], expr) else [(expr, False)]
+        return factors if len(factors) == 1 and _widens(factors[0][0], expr) else whole
 
     def _definition(self, expr: Expr) -> Expr | None:
         if isinstance(expr, tirx.Cast):
             keeps_value = "float" in dtype_of(expr) or _widens(expr.value, expr)
             return expr.value if keeps_value else None
-        producer = self._producer(expr.source) if isinstance(expr, Load) else None
-        if producer is None:
+        if not isinstance(expr, Load):
             return None
-        place = dict(zip(producer.store.indices, expr.indices, strict=True))
-        if producer.is_map:
-            return substitute(producer.store.value, place)
-        term = added(producer) if producer.starts_in_place and is_zero(producer.block.init.value) else None
-        if not self.nested or term is None or not is_private(self.func, expr.source, [producer, self.stage]):
+        if producer := self.effects.inlinable.get(expr.source):
+            return substitute(
+                producer.store.value, dict(zip(producer.store.indices, expr.indices, strict=True))
+            )
+        return self._inner_term(expr) if self.nested else None
+
+    def _inner_term(self, load: Any) -> Expr | None:
+        """Of a sum that only this stage reads, if its inputs are still the same here."""
+        effects, stage = self.effects, self.stage
+        producer = effects.stage_at.get(min(effects.writers.get(load.source, [-1])))
+        if not (producer and effects.is_private(load.source, [producer, stage]) and producer.starts_in_place):
             return None
-        axes = producer.reduction_axes
+        term, axes = added(producer), producer.reduction_axes
         if (
-            not producer.is_permutation([*producer.store.indices, *axes])
-            or len(self.stage.loads(expr.source)) > 1
+            term is None
+            or not is_zero(producer.block.init.value)
+            or not producer.is_permutation([*producer.store.indices, *axes])
+            or len(stage.loads(load.source)) != 1
+            or any(axis in self.summed for axis in axes)
+            or effects.is_written(effects.sources(producer), producer.index, stage.index + 1)
         ):
             return None
         self.summed |= {axis: producer.extent(axis) for axis in axes}
-        return substitute(term, place)
-
-    def _producer(self, buffer: Buffer) -> Stage | None:
-        """The stage that defines a temporary, if its expression still holds where the sum runs."""
-        writers = [x for x in self.stages if x.output.same_as(buffer) and x.position < self.stage.position]
-        if not writers or not is_temporary(self.func, buffer):
-            return None
-        return writers[-1] if is_settled(self.func, writers[-1]) else None
+        self.inner.append(load.source)
+        return substitute(term, dict(zip(producer.store.indices, load.indices, strict=True)))
 
 
-def is_settled(func: tirx.PrimFunc, stage: Stage) -> bool:
-    """Whether nothing else writes the stage's output, and nothing writes its inputs after it."""
-    stores = find(func.body, tirx.BufferStore)
-    own = find(stage.nest, tirx.BufferStore)
-    after = stores[max(at for at, store in enumerate(stores) if store in own) + 1 :]
-    alone = all(store in own for store in stores if store.buffer.same_as(stage.output))
-    return alone and not any(stage.loads(store.buffer) for store in after)
+def _unmasked(expr: Expr) -> tuple[Expr, Expr] | None:
+    """(condition, x), for a choice between x and zero."""
+    if isinstance(expr, tirx.Select):
+        condition, then, otherwise = expr.condition, expr.true_value, expr.false_value
+    elif op_name(expr).endswith("if_then_else"):
+        condition, then, otherwise = expr.args
+    else:
+        return None
+    if is_zero(otherwise):
+        return condition, then
+    return (tirx.Not(condition), otherwise) if is_zero(then) else None
 
 
 def _widens(inner: Expr, outer: Expr) -> bool:

@@ -15,7 +15,7 @@ from ..errors import Error
 from ..ir import static
 from ..match.matmul import Matmul, recognize
 from ..schedule.buckets import bucket, step
-from ..schedule.default import family_for, prepared, schedule_function
+from ..schedule.default import Fallback, family_for, prepared, schedule_function
 from ..schedule.family import Family
 from . import annotations, folders, shipped
 from .record import Problem, Record, machine
@@ -33,9 +33,10 @@ class Choice:
     problem: str
     source: str  # "user", "shipped" or "heuristic"; "trace" in a function that MetaSchedule has annotated
     config: Any
+    warning: str = ""  # what `compile` says, if the source is "fallback". With plain loops there is no config
 
     def __str__(self) -> str:
-        return f"{self.problem}: {self.source}, {self.config}"
+        return f"{self.problem}: {self.source}, {self.warning or self.config}"
 
 
 Decision = tuple[tirx.PrimFunc, list[Choice]]  # a function as it came, and what its matmuls got
@@ -44,7 +45,7 @@ _watching: ContextVar[list[Decision] | None] = ContextVar("watching", default=No
 
 @contextlib.contextmanager
 def watch() -> Iterator[list[Decision]]:
-    """Collects what `schedule` decides, however deep in a pipeline it is called."""
+    """Collects what `schedule` decides, however deep in a pipeline it is called, in place of its warnings."""
     decisions: list[Decision] = []
     token = _watching.set(decisions)
     try:
@@ -88,7 +89,16 @@ def schedule(
         choices.append(Choice(problem.product, *found))
         return choices[-1].config
 
-    scheduled = schedule_function(annotations.erase(func), target, choose)
+    def report(fallback: Fallback) -> None:
+        at = len(choices) if fallback.number is None else fallback.number
+        chosen = choices[at] if at < len(choices) else Choice(fallback.block, "", None)
+        if chosen.source == "trace":
+            raise Error(f"the function's config is of no use, since {fallback.reason}")
+        choices[at : at + 1] = [Choice(chosen.problem, "fallback", fallback.config, str(fallback))]
+        if _watching.get() is None:
+            fallback.warn()
+
+    scheduled = schedule_function(annotations.erase(func), target, choose, report)
     if unused:
         raise Error(
             f"the function was tuned as `{unused.pop()}`, and has no such matmul on {machine(target)}: "
@@ -113,7 +123,7 @@ def matmuls(func: tirx.PrimFunc, target: Target) -> list[tuple[Family, Matmul]]:
         found.append((family, matmul))
         return family.heuristic(matmul, target)
 
-    schedule_function(annotations.erase(func), target, note)
+    schedule_function(annotations.erase(func), target, note, lambda _: None)
     return found
 
 

@@ -1,6 +1,5 @@
 """Builds a Relax module: TVM's own pipeline for the target, with our pass before it and our rule in it."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +12,12 @@ from tvm.target import Target
 
 from .. import tir
 from ..codegen import build
-from ..errors import Error
 from ..ir.blocks import plain_stages
 from ..legalize.maxima import pool_paddings
 from ..legalize.values import formats_in
 from ..match.matmul import recognize
 from ..match.normalize import normalize
-from ..match.refusal import refuse_slow_matmuls
+from ..match.refusal import slow_matmuls
 from ..records import lookup
 from .fusion import fuse
 from .narrow_ops import allocate_bytes
@@ -28,7 +26,7 @@ _STOCK = {"llvm": cpu_generic.pipeline, "cuda": cuda.pipeline, "rocm": rocm.pipe
 
 
 class DlightRule(dlight.ScheduleRule):
-    """Schedules matmuls of 8-bit operands, and elementwise work on narrow floats. List it first."""
+    """Schedules the matmuls that tensor cores take, and elementwise work on narrow floats. List it first."""
 
     def __init__(self) -> None:
         self._sources: lookup.Sources = lookup.sources
@@ -38,11 +36,10 @@ class DlightRule(dlight.ScheduleRule):
         if not (matmul and min(tvm.DataType(x.dtype).bits for x in (matmul.a, matmul.b)) <= 16):
             if not formats_in(func):
                 return None
-            if target.kind.name != "llvm":
-                refuse_slow_matmuls(func)
-                # dlight spreads a reduction over threads, and we do not. But it inlines a pool's padding.
-                if any(stage.reduction_axes for stage in plain_stages(func)) and not pool_paddings(func):
-                    return None
+            # dlight spreads a reduction over threads, and we do not. But it inlines a pool's padding.
+            reduces = any(stage.reduction_axes for stage in plain_stages(func)) and not pool_paddings(func)
+            if target.kind.name != "llvm" and reduces and not slow_matmuls(func):
+                return None
         (done,) = tir.scheduled_with_choices(func, target, self._sources)[0].functions.values()
         symbol = func.attrs.get("global_symbol")
         done = done if symbol else done.without_attr("global_symbol")
@@ -87,10 +84,4 @@ def _built(make: Callable[[tvm.IRModule, Target], Any], mod: tvm.IRModule, targe
         kernels = vm_build._filter_tir(vm_build._vmcodegen(program, scheduled(mod, target, sources)))
         return program, None if kernels is None else make(kernels, target)
 
-    try:
-        return attempt(lookup.sources)
-    except Error as error:  # a record may come from another epilogue, and must never stop a build
-        result = attempt(tuple)
-        message = f"used the heuristic, since a tuning record does not build: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
-        return result
+    return tir.with_fallbacks(attempt)

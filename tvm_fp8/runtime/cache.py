@@ -129,8 +129,10 @@ def _user_records(kernel: Kernel, target: Target) -> object:
 
 def compile_entry(kernel: Kernel, target: Target) -> bytes:
     from .. import tir  # a process that finds all its kernels on disk never imports the compiler
+    from ..schedule.default import CACHED
 
-    func = with_our_alignment(kernel.func()) if target.kind.name == "llvm" else kernel.func()
+    func = kernel.func().with_attr(CACHED, True)
+    func = with_our_alignment(func) if target.kind.name == "llvm" else func
     with tvm.transform.PassContext(), MemoryDatabase():  # not the caller's, which are no part of the key
         mod = func if kernel.records else tir.scheduled_with_choices(func, target, tuple)[0]
         return archive.pack(tir.compile(mod, target).mod)

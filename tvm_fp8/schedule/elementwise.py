@@ -14,6 +14,7 @@ from tvm.target import Target
 from ..ir import Load, Stmt, Var, find, seq, statements, static, substitute, uses
 from ..legalize.buffers import element_in
 from ..legalize.values import bits_of, dtype_in, elements_in, formats_in, split_dtype
+from ..match.effects import distinct_axes, effects_of
 from ..match.indices import as_int64
 from .reductions import THREADS, schedule_reductions
 from .row_kernel import ACCESS_BITS
@@ -36,8 +37,11 @@ def schedule_remaining(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     sch = Schedule(func)
     if not list(_untouched_blocks(sch)):
         return func
+    effects = effects_of(func)
+    kept = {stage.output for stage in effects.stages if stage.is_map} - effects.inlinable.keys()
     for block in _untouched_blocks(sch):
-        _inline(sch, block)
+        if not any(region.source in kept for region in sch.get(block).writes):
+            _inline(sch, block)
     for block in _untouched_blocks(sch):
         if target.kind.name != "llvm":
             _warn_if_serial(sch.get(block))
@@ -237,6 +241,12 @@ def _updates_in_place(nest: Stmt) -> bool:
         for axis, value in zip(r.block.iter_vars, r.iter_values, strict=True)
     }
     written = {store.buffer: substitute(store.indices, axes) for store in find(nest, tirx.BufferStore)}
+    read = {load.source for load in find(nest, Load)}
+    spatial = {x.loop_var: x.extent for x in find(nest, tirx.For) if _outermost_blocks(x) and _is_spatial(x)}
+    for buffer in read & written.keys():  # a scatter-add's turns may meet
+        own = {var: extent for var, extent in spatial.items() if uses(written[buffer], var)}
+        if len(distinct_axes(written[buffer], own)) < len(own):
+            return False
     return all(
         tvm_ffi.structural_equal(substitute(indices, axes), written[buffer])
         for buffer, indices in _accesses(nest)

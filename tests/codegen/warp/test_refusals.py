@@ -73,7 +73,8 @@ def test_wrong_wave_size(settings):
 
 @pytest.mark.parametrize(("arch", "dtype"), [("gfx942", E4M3), ("gfx1201", "float8_e4m3fnuz")])
 def test_a_plain_matmul_of_the_wrong_flavour(arch, dtype):
-    refused(matmul(64, 64, 64, dtype, dtype), arch, f"no instruction for {dtype} by {dtype}")
+    with pytest.warns(RuntimeWarning, match=f"no instruction for {dtype} by {dtype}"):
+        tvm_fp8.assembly(matmul(64, 64, 64, dtype, dtype), arch)
 
 
 def pad_rows(sch, copy):
