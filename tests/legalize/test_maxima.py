@@ -8,6 +8,7 @@ from tvm import te, topi
 from tvm.script import tirx as T
 
 from tests.support.narrow_floats import CPU, E4M3_FNUZ, E5M2_FNUZ, E8M0, finite, wide
+from tests.support.reduction_cases import on_simulated_and_real_gpu
 
 
 def pool(x, padding):
@@ -20,6 +21,14 @@ def pooled(x, fill):
 
 def lowest_values(dtype):
     return np.random.default_rng(0).permutation(finite(dtype)[:24]).reshape(1, 3, 8).astype(dtype)
+
+
+@on_simulated_and_real_gpu
+def test_a_pool_whose_padding_a_gpu_inlines(backend):
+    x, values = te.placeholder((1, 3, 8), E4M3_FNUZ), lowest_values(E4M3_FNUZ)
+    built = backend.compile(te.create_prim_func([x, pool(x, 1)]))
+    (result,) = backend.call(built, [values], [((1, 3, 9), E4M3_FNUZ)])
+    np.testing.assert_array_equal(wide(result), pooled(wide(values), -np.inf))
 
 
 @pytest.mark.parametrize("dtype", [E4M3_FNUZ, E5M2_FNUZ, E8M0])

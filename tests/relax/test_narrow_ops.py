@@ -97,3 +97,15 @@ def test_results_and_temporaries_of_less_than_a_byte(backend, dtype, shape):
     actual = run(backend, through_memory, x, types=[((Var("m", "int64"), shape[1]), F32)])
     rounded = narrowed(x, dtype).astype(F32)
     assert_same(actual, rounded.max(1, keepdims=True) + rounded[:, ::-1])
+
+
+def test_a_reduction_gets_the_schedule_that_it_gets_in_tir():
+    mod = module(lambda x: relax.op.max(x.astype(F32)), ((512, 4096), E4M3))
+    ptx = tvm_fp8.assembly(mod, "sm_90a")
+    assert ptx.count(".entry") == 2 and "shfl.sync.idx" in ptx and "%ctaid" in ptx
+
+
+@cpu_and_gpu
+def test_a_reduction_of_fp8(backend):
+    x = np.random.default_rng(0).integers(-4, 5, (300, 256)).astype(F32)
+    assert run(backend, lambda x: relax.op.sum(x.astype(F32)), x.astype(E4M3)) == x.sum()

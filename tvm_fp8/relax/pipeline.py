@@ -19,6 +19,7 @@ from ..match.matmul import recognize
 from ..match.normalize import normalize
 from ..match.refusal import slow_matmuls
 from ..records import lookup
+from ..schedule.reductions import schedule_reductions
 from .fusion import fuse
 from .narrow_ops import allocate_bytes
 
@@ -36,14 +37,18 @@ class DlightRule(dlight.ScheduleRule):
         if not (matmul and min(tvm.DataType(x.dtype).bits for x in (matmul.a, matmul.b)) <= 16):
             if not formats_in(func):
                 return None
-            # dlight spreads a reduction over threads, and we do not. But it inlines a pool's padding.
-            reduces = any(stage.reduction_axes for stage in plain_stages(func)) and not pool_paddings(func)
-            if target.kind.name != "llvm" and reduces and not slow_matmuls(func):
+            if target.kind.name != "llvm" and _needs_dlight(func) and not slow_matmuls(func):
                 return None
         (done,) = tir.scheduled_with_choices(func, target, self._sources)[0].functions.values()
         symbol = func.attrs.get("global_symbol")
         done = done if symbol else done.without_attr("global_symbol")
         return s_tir.Schedule(tvm.IRModule({"main": done}), enable_check=False)
+
+
+def _needs_dlight(func: tirx.PrimFunc) -> bool:
+    """It tiles the reductions that we leave to a thread for each output. But it inlines a pool's padding."""
+    left = plain_stages(schedule_reductions(func))
+    return any(stage.reduction_axes for stage in left) and not pool_paddings(func)
 
 
 def scheduled(mod: tvm.IRModule, target: Target, sources: lookup.Sources = lookup.sources) -> tvm.IRModule:

@@ -26,6 +26,7 @@ from ..ir import (
     uses,
 )
 from ..ir.blocks import plain_stages, root_block, spans, with_nests
+from ..legalize.maxima import start_maxima_low
 from ..match import untangle
 from . import row_kernel
 from .fusion import Fusion, fuse
@@ -53,6 +54,7 @@ def schedule_reductions(func: tirx.PrimFunc) -> tirx.PrimFunc:
         plain := separate_tuples(func)
     ):
         return func
+    plain = start_maxima_low(plain)  # while it can still tell a pool's padding
     plain = untangle.attach_inits(untangle.untangle(plain))
     program = _Program(plain) if root_block(plain) else None
     if not program or not any(isinstance(item, Step) and item.reduced for item in program.items):
