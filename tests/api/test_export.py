@@ -33,7 +33,7 @@ np.testing.assert_array_equal(out.numpy().astype("float32"), expected.astype("bf
 
 
 def run_bare(library, device):
-    cudart = cuda_runtime.wheel_file("lib/libcudart.so.13")
+    cudart = cuda_runtime.wheel_runtime()
     paths = os.pathsep.join(filter(None, (cudart and str(cudart.parent), os.environ.get("LD_LIBRARY_PATH"))))
     environment = {**os.environ, "PATH": "", "LD_LIBRARY_PATH": paths}
     command = [sys.executable, "-c", BARE, str(library), device]

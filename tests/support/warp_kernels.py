@@ -5,6 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 import tvm
+from cuda.pathfinder import find_nvidia_binary_utility
 from tvm import s_tir, te
 
 import tvm_fp8
@@ -13,7 +14,7 @@ from tests.support.gemm_oracle import poison
 from tests.support.tile_cases import tensor
 from tvm_fp8.codegen import build, overrides
 from tvm_fp8.codegen.cuda import nvrtc
-from tvm_fp8.hardware import cuda_runtime, targets
+from tvm_fp8.hardware import targets
 from tvm_fp8.tensor_intrin import INSTRUCTIONS, get_intrin_group
 
 GUARD_ROWS = 8
@@ -117,7 +118,7 @@ def sass(mod, arch, folder):
     binary = build.build(mod, tvm_fp8.target(arch)).binary
     assert binary.spilled_bytes == 0
     (path := folder / "kernel.cubin").write_bytes(binary.cubin)
-    tool = cuda_runtime.wheel_file("bin/nvdisasm") or cuda_runtime.toolkit_file("bin/nvdisasm")
+    tool = find_nvidia_binary_utility("nvdisasm")
     return subprocess.run([tool, "-c", path], capture_output=True, text=True, check=True).stdout
 
 

@@ -4,24 +4,17 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
-import os
 from pathlib import Path
 
 import tvm
 from tvm_ffi.libinfo import load_lib_ctypes
 
 
-def wheel_file(relative: str) -> Path | None:
-    """A file of the CUDA 13 wheels, such as "include/cuda_fp8.h"."""
+def wheel_runtime() -> Path | None:
+    """The wheels' libcudart. cuda.pathfinder would give CUDA 12's, once a torch has loaded that."""
     spec = importlib.util.find_spec("nvidia")
     roots = spec.submodule_search_locations if spec else None
-    return next((path for root in roots or () if (path := Path(root, "cu13", relative)).exists()), None)
-
-
-def toolkit_file(relative: str) -> Path | None:
-    """The same file of a CUDA toolkit, if one is installed."""
-    roots = filter(None, (os.environ.get("CUDA_PATH"), os.environ.get("CUDA_HOME"), "/usr/local/cuda"))
-    return next((path for root in roots if (path := Path(root, relative)).exists()), None)
+    return next(filter(Path.exists, (Path(root, "cu13/lib/libcudart.so.13") for root in roots or ())), None)
 
 
 @functools.cache
@@ -30,7 +23,7 @@ def load() -> bool:
 
     TVM's CUDA library needs libcudart, does not look for it in the wheels, and fails to load in silence.
     """
-    if not _loaded() and (cudart := wheel_file("lib/libcudart.so.13")):
+    if not _loaded() and (cudart := wheel_runtime()):
         with contextlib.suppress(OSError, RuntimeError):  # no driver
             ctypes.CDLL("libcuda.so.1")
             ctypes.CDLL(str(cudart))

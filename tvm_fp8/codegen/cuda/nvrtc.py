@@ -4,12 +4,12 @@ TVM's own wrapper wants a toolkit, always passes --use_fast_math, and drops the 
 """
 
 import functools
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from ...errors import Error
-from ...hardware import cuda_runtime
 
 _INSTALL = "install the `cuda` extra: pip install 'tvm-fp8[cuda]'"
 
@@ -94,11 +94,9 @@ def _nvrtc() -> Any:
 
 @functools.cache
 def _include_folders() -> list[str]:
-    """The wheels' headers, else a toolkit's."""
-    folders = []
-    for header in ("cuda_fp8.h", "crt/host_defines.h", "cccl/cuda/std/cstdint"):
-        path = cuda_runtime.wheel_file(f"include/{header}") or cuda_runtime.toolkit_file(f"include/{header}")
-        if path is None:
-            raise Error(f"compiling for CUDA needs the header {header}: {_INSTALL}")
-        folders.append(str(path).removesuffix(header.removeprefix("cccl/")))
-    return list(dict.fromkeys(folders))
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    runtime, cccl = map(find_nvidia_header_directory, ("cudart", "cccl"))
+    if runtime is None or cccl is None:
+        raise Error(f"compiling for CUDA needs the headers of its runtime and of CCCL: {_INSTALL}")
+    return [runtime, cccl, os.path.dirname(cccl)]  # crt/ lies beside cccl/, and pathfinder has no name for it
