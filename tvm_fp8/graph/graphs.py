@@ -126,7 +126,10 @@ class Executable:
         builder, kept = graph._recorded()
         device = next(x for x in kept if isinstance(x, Workspace)).device
         self._index = device.device_id
-        with reporting("instantiate the graph"), streams.relaxed():
+        with (
+            reporting("instantiate the graph (if it has temporaries, close its other executable)"),
+            streams.relaxed(),
+        ):
             self._core, self._done = builder.complete(), device.create_event()
         self._held: list[Any] = []
         self._hold(kept)
