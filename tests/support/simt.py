@@ -185,7 +185,7 @@ class Compiler:
         start, extent = self.expression(node.min), self.expression(node.extent)
 
         def loop(group):
-            for step in range(extent(group).item()):
+            for step in range(np.unique(extent(group)).item()):  # the same for all threads
                 group.values[slot] = start(group) + np.array(step, dtype)
                 yield from body(group)
 

@@ -8,13 +8,13 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..ir import Buffer, Expr, Stmt, all_of, cast, ceil_div, itemsize, like, seq, when
+from ..ir import Buffer, Expr, Stmt, all_of, cast, ceil_div, dtype_of, itemsize, like, seq, when
 
 AXES = 3  # arrays of fewer share the kernels for these
 _VECTOR = 16  # bytes
 _THREADS = 256
 _SIDE, _SIDE_OF_BYTES = 64, 128  # of a tile, whose rows fill whole cache lines
-_UNROLL = {"pragma_unroll": 16}  # so many loads of a thread are in flight
+_IN_FLIGHT = 8  # loads of single elements, in a thread
 
 
 def copy_func(dtype: str, on_gpu: bool, transposing: bool, axes: int = AXES) -> tirx.PrimFunc:
@@ -66,6 +66,8 @@ class _Tile:
     def __init__(self, buffer: Buffer, corner: tuple[Expr, ...], side: int, transposed: bool) -> None:
         self.buffer, self.corner, self.side, self.transposed = buffer, corner, side, transposed
         self.lanes = _VECTOR // itemsize(buffer.dtype)
+        ends = zip(buffer.shape[-2:], corner[-2:], strict=True)
+        self.extents = [cast("int32", tirx.min(extent - start, side)) for extent, start in ends]
         self.along = len(corner) - 1 - transposed
         self.flat = tirx.decl_buffer((prod(buffer.shape),), buffer.dtype, f"{buffer.name}_flat", layout=None)
 
@@ -102,8 +104,7 @@ class _Tile:
 
 
 def _directly(read: _Tile, write: _Tile) -> Stmt:
-    ends = zip(write.buffer.shape[-2:], write.corner[-2:], strict=True)
-    rows, columns = (tirx.min(extent - start, write.side) for extent, start in ends)
+    rows, columns = write.extents
     return _loop(rows, lambda i: _loop(columns, lambda j: write.store(i, j, read.load(i, j))))
 
 
@@ -111,7 +112,7 @@ def _staged(read: _Tile, write: _Tile, thread: Expr) -> Stmt:
     """A thread's share of a tile, through shared memory. Each side moves vectors if it can, else elements."""
     side, lanes, dtype = read.side, read.lanes, read.buffer.dtype
     staged = tirx.decl_buffer((side * side,), dtype, "staged", scope="shared", layout=None)
-    held = tirx.decl_buffer((lanes,), dtype, "held", scope="local", layout=None)
+    held = tirx.decl_buffer((max(lanes, _IN_FLIGHT),), dtype, "held", scope="local", layout=None)
 
     def cell(line: Expr, at: Expr) -> Expr:
         """A line's vectors are rotated, so that a walk across the lines goes across the banks."""
@@ -131,27 +132,46 @@ def _staged(read: _Tile, write: _Tile, thread: Expr) -> Stmt:
         gather = [tirx.BufferStore(held, staged_for(i, j + lane), [lane]) for lane in range(lanes)]
         return seq(*gather, tirx.BufferStore(write.flat, held[tirx.Ramp(0, 1, lanes)], [write.vector(i, j)]))
 
-    def each(width: int, move: Callable[[Expr, Expr], Stmt]) -> Stmt:
-        across = side // width
-        lines, line, at = _THREADS // across, thread // across, thread % across * width
-        return _loop(side // lines, lambda turn: move(turn * lines + line, at), annotations=_UNROLL)
+    def vectors(move: Callable[[Expr, Expr], Stmt]) -> Stmt:
+        across = side // lanes
+        lines, line, at = _THREADS // across, thread // across, thread % across * lanes
+        return _unrolled(side // lines, lambda turn: move(turn * lines + line, at))
+
+    def elements(count: Expr, get: Callable[..., Expr], store: Callable[..., Stmt]) -> Stmt:
+        """Of so many lines. Several loads start before the first store, which waits for its own."""
+        lines, at = _THREADS // side, thread % side
+
+        def batch(number: Expr) -> Stmt:
+            first = number * _IN_FLIGHT * lines + thread // side
+            return seq(
+                _unrolled(_IN_FLIGHT, lambda x: tirx.BufferStore(held, get(first + x * lines, at), [x])),
+                _unrolled(_IN_FLIGHT, lambda x: store(first + x * lines, at, held[x])),
+            )
+
+        return _loop(ceil_div(count, _IN_FLIGHT * lines), batch, annotations={"disable_unroll": True})
+
+    def stage(line: Expr, at: Expr, value: Expr) -> Stmt:
+        return tirx.BufferStore(staged, value, [cell(line, at)])
 
     return seq(
         *map(tirx.AllocBuffer, (staged, held)),
         *(tirx.DeclBuffer(tile.flat, data=tile.buffer.data) for tile in (read, write)),
         tirx.IfThenElse(
-            read.has_vectors(),
-            each(lanes, fetch),
-            each(1, lambda line, at: tirx.BufferStore(staged, read.load(line, at), [cell(line, at)])),
+            read.has_vectors(), vectors(fetch), elements(write.extents[read.transposed], read.load, stage)
         ),
         tirx.IfThenElse(
-            write.has_vectors(), each(lanes, put), each(1, lambda i, j: write.store(i, j, staged_for(i, j)))
+            write.has_vectors(), vectors(put), elements(write.extents[0], staged_for, write.store)
         ),
     )
 
 
+def _unrolled(extent: int, body: Callable[[Expr], Stmt]) -> Stmt:
+    """By the device's compiler, which is far quicker at it than TVM."""
+    return _loop(extent, body, annotations={"pragma_unroll": extent})
+
+
 def _loop(extent: Expr, body: Callable[[Expr], Stmt], kind: int = tirx.ForKind.SERIAL, **extras: Any) -> Stmt:
-    var = tirx.Var("i", "int32" if isinstance(extent, int) else "int64")
+    var = tirx.Var("i", "int32" if isinstance(extent, int) else dtype_of(extent))
     return tirx.For(var, like(var, 0), like(var, extent), kind, body(var), **extras)
 
 
