@@ -21,6 +21,7 @@ from tests.support.reduction_cases import (
 )
 from tvm_fp8 import tir
 from tvm_fp8.codegen.build import build
+from tvm_fp8.schedule import row_kernel
 
 BF16, F16 = "bfloat16", "float16"
 # (program, shape, dtype, the symbolic axes, kernels)
@@ -297,3 +298,10 @@ def test_a_tensor_with_more_elements_than_int32_counts():
     mod = tir.scheduled(PROGRAMS["amax"].func([1 << 16, 1 << 16], E4M3), tvm_fp8.target("sm_90a"))
     source = build(mod, tvm_fp8.target("sm_90a")).source
     assert re.search(r"x_ptr\)\[\(+int64_t\)blockIdx.x\) \* \(int64_t\)131072", source)
+
+
+def test_a_schedule_that_fails_warns_and_the_plain_one_is_right(monkeypatch):
+    monkeypatch.setattr(row_kernel, "kernel", lambda *_: tirx.Broadcast(0, 0))
+    x = integers((5, 40), F32)
+    with pytest.warns(RuntimeWarning, match="their schedule failed"):
+        check(Simulated(), PROGRAMS["sum 1"].func(x.shape, F32), x, [x.sum(1)])

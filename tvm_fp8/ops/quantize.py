@@ -18,7 +18,8 @@ from ..kernels.scaling import ScalingSpec
 from ..runtime.arrays import ALIGNMENT, CPU, Array, Shape, dtype_name
 from ..runtime.cache import Kernel
 from ..schedule import blockwise
-from ..schedule.blockwise import BlockwiseConfig
+from ..schedule.reductions import MOST_ELEMENTS
+from ..schedule.row_kernel import RowConfig
 from .operands import FLOATS, pitched
 from .plan import Plan
 from .program import Operation
@@ -88,7 +89,7 @@ def _quantize(
     )
     source = x.view((batch, columns, rows) if column_major else (batch, rows, columns))
     codes = q.view((batch, rows, columns), dtype="uint8" if spec.spread else dtype)
-    in_registers = 0 < columns <= blockwise.MOST_ELEMENTS and not column_major
+    in_registers = 0 < columns <= MOST_ELEMENTS and not column_major
     if block in BLOCKS or (block == ROW and in_registers):
         _launch(plan, scaling.quantize_func, spec, source, _by_block(scale, codes, spec), codes)
     elif scale.size:
@@ -156,7 +157,7 @@ def kernel(define: Callable[[ScalingSpec], tirx.PrimFunc], spec: ScalingSpec, on
     return Kernel(_blockwise_kernel, (define.__name__, spec, config if on_gpu else None))
 
 
-def _blockwise_kernel(define: str, spec: ScalingSpec, config: BlockwiseConfig | None) -> tirx.PrimFunc:
+def _blockwise_kernel(define: str, spec: ScalingSpec, config: RowConfig | None) -> tirx.PrimFunc:
     func = getattr(scaling, define)(spec)
     if config:
         return blockwise.schedule_gpu(func, config)

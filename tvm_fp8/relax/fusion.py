@@ -21,7 +21,7 @@ from ..match.matmul import ACCUMULATE, EXPECTED_ROWS
 from ..ops import weights
 from ..ops.operands import FNUZ
 from ..records import lookup
-from ..schedule.blockwise import MOST_ELEMENTS
+from ..schedule.reductions import MOST_ELEMENTS
 from . import kernels, patterns
 from .dataflow import (
     Constant,

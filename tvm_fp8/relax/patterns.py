@@ -10,7 +10,7 @@ from ..hardware.formats import FORMATS
 from ..ir import Expr, Var, static
 from ..kernels.gemm import BLOCK
 from ..ops.operands import FLOATS, FNUZ, FP8, OPERAND_FAMILIES
-from ..schedule.blockwise import MOST_ELEMENTS
+from ..schedule.reductions import MOST_ELEMENTS
 from .dataflow import Constant, Dataflow, constant, dtype_of, is_constant, same_shape, shape_of, static_shape
 from .linears import linear_arguments
 

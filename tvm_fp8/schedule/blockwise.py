@@ -4,84 +4,51 @@ Their stages have the loops (batch, block down, block across), and those over el
 read once, and stays in registers (on the CPU, in cache) from the search for its amax to its last store.
 """
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from tvm import s_tir, tirx
 
 from ..codegen import cpu
 from ..codegen.division import SHARED_DIVISOR
-from ..ir import Expr, ceil_div, static
-from . import stages
+from ..ir import Var, ceil_div, static
+from ..ir.blocks import plain_stages, with_nests
+from ..match.indices import as_int64
+from . import row_kernel, stages
+from .fusion import fuse
+from .reductions import EACH, MOST_THREADS, THREADS, schedule_reductions
+from .row_kernel import WARP, RowConfig
 from .stages import Block
+from .steps import steps_of
 
 # The stages that run over elements.
 ELEMENTS = "elements"  # fetches them, with zeros where the block overhangs the matrix
 AMAX = "amax"
 RESULT = "result"
 
-MOST_THREADS = 1024
-_EACH = 32  # elements a thread
-MOST_ELEMENTS = _EACH * MOST_THREADS  # of a block: a thread has 64 registers when there are that many
-_THREADS = 256  # where we are free to choose
-_WARP = 32
 _CPU_LANES = 16
 _CPU_TASK = 16  # blocks, one below the other: a column-major input gives each a part of one cache line
 
 
-@dataclass(frozen=True)
-class BlockwiseConfig:
-    """How a GPU's threads share one block, which has `steps * threads * vector` elements."""
-
-    vector: int  # neighbours that one thread moves at once
-    threads: int
-    steps: int
-    blocks: int  # that one block of threads takes, one below the other
-    gathers: bool = False  # a vector's elements are neighbours in the result only
-
-    @property
-    def size(self) -> int:
-        return self.steps * self.threads * self.vector
-
-
-def heuristic(size: int, vector: int, column_major: bool) -> BlockwiseConfig:
+def heuristic(size: int, vector: int, column_major: bool) -> RowConfig:
     """A config for a block of at least this many elements."""
     # Enough loads in flight to hide memory's latency. A warp's load should still fill whole sectors.
-    each = _EACH if column_major or size > _EACH else _EACH // 2
+    each = EACH if column_major or size > EACH else EACH // 2
     threads = min(1 << (ceil_div(size, each) - 1).bit_length(), MOST_THREADS)
-    blocks = _THREADS // threads if threads <= _WARP else 1
-    return BlockwiseConfig(vector, threads, ceil_div(size, threads * vector), blocks, column_major)
+    blocks = THREADS // threads if threads <= WARP else 1
+    return RowConfig(vector, threads, ceil_div(size, threads * vector), blocks)
 
 
-def schedule_gpu(func: tirx.PrimFunc, config: BlockwiseConfig) -> tirx.PrimFunc:
-    sch = s_tir.Schedule(func)
-    named = _stages(sch)
-    over_elements = {name: named[name] for name in (ELEMENTS, AMAX, RESULT) if name in named}
-
-    def by_thread(batch: Expr, down: Expr, across: Expr, element: Expr) -> list[Expr]:
-        run = element // config.vector
-        lane = (
-            [element % config.vector] if config.vector > 1 else []
-        )  # TVM takes an axis of one for no reduction
-        return [batch, down, across, run % config.threads, run // config.threads, *lane]
-
-    for block in over_elements.values():
-        sch.transform_block_layout(block, by_thread)
-    sch.transform_layout(named[ELEMENTS], ("write", 0), by_thread)
-    tasks, blocks = _gather(sch, config.blocks)
-    sch.bind(tasks, "blockIdx.x")
-    sch.bind(blocks, "threadIdx.y")
-    for name, block in over_elements.items():
-        thread, step, *lanes = sch.get_loops(block)[-2 - (config.vector > 1) :]
-        sch.bind(thread, "threadIdx.x")
-        sch.unroll(step)
-        moves_vectors = name == RESULT or (name == ELEMENTS and not config.gathers)
-        for lane in lanes:
-            (sch.vectorize if moves_vectors else sch.unroll)(lane)
-    for block in named.values():
-        if sch.get_consumers(block):
-            sch.set_scope(block, 0, "local")
-    return _finished(sch).with_attr(SHARED_DIVISOR, True)
+def schedule_gpu(func: tirx.PrimFunc, config: RowConfig) -> tirx.PrimFunc:
+    """A block is a row of the kernel that every reduction gets. Threads take blocks one below the other."""
+    plain = plain_stages(func)
+    steps = [step for stage in plain for step in steps_of(stage)]
+    *blocks, size = (as_int64(extent) for extent in plain[0].output.shape)
+    fusion = fuse(steps, [extent for extent in blocks if static(extent) != 1], size, Var.same_as)
+    assert fusion, "the stages of a block read only that block"
+    down = int(static(blocks[0]) != 1)
+    kernel = row_kernel.kernel(fusion, replace(config, axis=down), set(func.params))
+    return with_nests(func, [kernel], []).with_attr({"tirx.is_scheduled": True, SHARED_DIVISOR: True})
 
 
 def schedule_cpu(func: tirx.PrimFunc, vectorize: bool) -> tirx.PrimFunc:
@@ -100,17 +67,7 @@ def schedule_cpu(func: tirx.PrimFunc, vectorize: bool) -> tirx.PrimFunc:
 
 def schedule_rows(func: tirx.PrimFunc, on_gpu: bool) -> tirx.PrimFunc:
     """For a function that finds the amax of each row of a matrix, and maps it."""
-    sch = s_tir.Schedule(func)
-    if on_gpu:
-        amax, last = sch.get_child_blocks(stages.root(sch))
-        (row,) = sch.get_loops(last)
-        sch.compute_at(amax, row)
-        sch.bind(row, "blockIdx.x")
-        step, thread = sch.split(sch.get_loops(amax)[-1], [None, _THREADS])
-        sch.reorder(thread, step)
-        sch.bind(thread, "threadIdx.x")
-        sch.set_scope(amax, 0, "local")
-    return _finished(sch)
+    return (schedule_reductions(func) if on_gpu else func).with_attr("tirx.is_scheduled", True)
 
 
 def _stages(sch: s_tir.Schedule) -> dict[str, Block]:

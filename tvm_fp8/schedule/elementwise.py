@@ -77,7 +77,9 @@ def schedule_block(sch: Schedule, block: Any, target: Target) -> None:
 
 
 def _warn_if_serial(block: s_tir.SBlock) -> None:
-    """Of a long reduction into few outputs. A matmul has its own warning."""
+    """Of a long reduction into few outputs. A matmul has its own warning, as has a nest with no threads."""
+    if all(axis.iter_type != tirx.IterVar.DataPar for axis in block.iter_vars):
+        return
     axes = [axis for axis in block.iter_vars if static(axis.dom.extent) != 1]
     turns = [(axis.iter_type, static(axis.dom.extent) or _LONG_REDUCTION) for axis in axes]
     terms = math.prod(n for kind, n in turns if kind == tirx.IterVar.CommReduce)

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import tvm
 from tvm import tirx
 
 from ..codegen.division import NARROWED_QUOTIENTS
+from ..errors import summary
 from ..ir import (
     Buffer,
     Expr,
@@ -28,6 +30,7 @@ from ..ir import (
 from ..ir.blocks import plain_stages, root_block, spans, with_nests
 from ..legalize.maxima import start_maxima_low
 from ..match import untangle
+from ..match.effects import effects_of
 from . import row_kernel
 from .fusion import Fusion, fuse
 from .row_kernel import ACCESS_BITS, WARP, RowConfig
@@ -56,12 +59,19 @@ def schedule_reductions(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return func
     plain = start_maxima_low(plain)  # while it can still tell a pool's padding
     plain = untangle.attach_inits(untangle.untangle(plain))
-    program = _Program(plain) if root_block(plain) else None
-    if not program or not any(isinstance(item, Step) and item.reduced for item in program.items):
+    if not root_block(plain):
         return func
-    program.inline_maps()
-    program.split_reductions()
-    return program.scheduled().with_attr(NARROWED_QUOTIENTS, True)
+    try:
+        program = _Program(plain)
+        if not any(isinstance(item, Step) and item.reduced for item in program.items):
+            return func
+        program.inline_maps()
+        program.split_reductions()
+        return program.scheduled().with_attr(NARROWED_QUOTIENTS, True)
+    except Exception as error:  # TVM's own are of many classes
+        message = f"reductions get one thread for each output, since their schedule failed: {summary(error)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return func
 
 
 def _accumulates(func: tirx.PrimFunc) -> bool:
@@ -81,22 +91,12 @@ class _Program:
 
     def __init__(self, func: tirx.PrimFunc) -> None:
         self.func, self.parameters = func, set(func.params)
+        self.may_alias = effects_of(func).may_alias
         self.items: list[Any] = []
         stages = {stage.nest: stage for stage in plain_stages(func)}
         for nest in statements(root_block(func).body):
             steps = steps_of(stages[nest]) if nest in stages else []
             self.items += steps if steps and (not steps[0].reduced or _access(steps[0])) else [nest]
-
-    def may_alias(self, a: Buffer, b: Buffer) -> bool:
-        """A caller may pass one tensor twice, unless the function says otherwise."""
-        if a.same_as(b):
-            return True
-        if self.func.attrs.get("tirx.noalias") or not {a, b} <= self.parameters:
-            return False
-        sizes = zip(map(static, a.shape), map(static, b.shape), strict=False)
-        return (a.dtype, len(a.shape)) == (b.dtype, len(b.shape)) and all(
-            x == y or None in (x, y) for x, y in sizes
-        )
 
     def inline_maps(self) -> None:
         """Those that cost nothing to repeat, and those that are read in one place."""
