@@ -90,6 +90,13 @@ class Operation:
         except TypeError:
             raise Error(f"the options {options} should be plain strings, numbers or tuples") from None
         if program is not None:
+            # The confirmer also checks what no form holds, such as torch's inference mode.
+            if (
+                shortcut is not None
+                and shortcut[1] is program
+                and (confirm := program.library.confirmer(arrays))
+            ):
+                cache.programs[guess] = (confirm, program)
             return program.run(arrays, [*addresses])
         program = self._program(forms, options, cache.load)
         if not program.on_gpu:
