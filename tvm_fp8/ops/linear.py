@@ -8,7 +8,9 @@ from dataclasses import replace
 
 from ..errors import Error
 from ..kernels.gemm import BLOCK
-from ..runtime.arrays import Array
+from ..kernels.mixing import mixing_func
+from ..runtime.arrays import CPU, Array
+from ..runtime.cache import Kernel
 from . import operands, weights
 from .dispatch import kernel_for
 from .plan import Plan
@@ -59,6 +61,17 @@ def gated_mlp(
     scale = scale.view(scales, strides)
     second = operands.check(hidden, down, scale, down_scale, bias, x.dtype, accumulate, "plain")
     return _product(plan, x, second)
+
+
+@Operation
+def mix(plan: Plan, rows: Array, places: Array, factors: Array) -> Array:
+    """For each token, the sum of its experts' `rows` times their `factors`, in float32."""
+    (tokens, chosen), width = places.shape, rows.shape[1]
+    out = plan.empty((tokens, width), rows.dtype)
+    if out.size:
+        kernel = Kernel(mixing_func, (rows.dtype, factors.dtype, chosen, width, plan.device != CPU))
+        plan.launch(kernel, *map(plan.packed, (rows, places, factors)), out)
+    return out
 
 
 def check_input(shape: tuple[int, ...], dtype: str, k: int) -> None:

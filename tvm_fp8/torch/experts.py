@@ -74,7 +74,7 @@ class Experts(Quantized):
             y = self._original._apply_post_expert_norm(self, y, experts.long())
 
         places = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
-        total = _weighted_sum(y, places.view(-1, chosen), factors)
+        total = functional.mix(y, places.view(-1, chosen), factors)
         return total.to(hidden_states.dtype).view(*hidden_states.shape[:-1], y.shape[-1])
 
     def extra_repr(self) -> str:
@@ -123,10 +123,3 @@ def _quantized(module: nn.Module, name: str, weight: Tensor, block: weights.Bloc
     if block == weights.SQUARE and name == "gate_up_proj" and n % (2 * BLOCK) and not module.is_transposed:
         scale = scale.repeat_interleave(BLOCK, 1)[:, :n]  # files part gate from up, which share a block here
     return q, scale
-
-
-def _weighted_sum(rows: Tensor, places: Tensor, factors: Tensor) -> Tensor:
-    """`embedding_bag` is one pass over `rows`. The plain form suits a compiler, and autograd."""
-    if torch.compiler.is_compiling() or rows.requires_grad or factors.requires_grad:
-        return (rows[places] * factors[..., None]).sum(1)
-    return nn.functional.embedding_bag(places, rows, mode="sum", per_sample_weights=factors.to(rows.dtype))

@@ -1,5 +1,7 @@
 """What the layers call. It goes through torch's dispatcher only if something there must see the call."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor, nn
 
@@ -10,15 +12,17 @@ _C = torch._C
 _PLAIN = (Tensor, nn.Parameter)
 
 
-def linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, accumulate: str) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, accumulate: str, kind: Hashable
+) -> Tensor:
+    """`kind` is the layer's `ops.activation_format`."""
     if not is_unobserved(x, weight, bias):
         if isinstance(x, Tensor) and x.is_nested:
-            return _nested(x, linear(_values(x), weight, scale, bias, accumulate))
+            return _nested(x, linear(_values(x), weight, scale, bias, accumulate, kind))
         return ops.linear(autocast(x), weight, scale, bias, accumulate)
     memo = sharing.memo_for(x)
     if memo is None:
         return plans.linear((x.contiguous(), weight, scale, bias, None, None), (accumulate, False))
-    kind = ops.activation_format(weight, scale)
     if quantized := memo.recall(x, kind):
         return plans.linear((x, weight, scale, bias, *quantized), (accumulate, False))
     y, q, scale_q = plans.linear((x.contiguous(), weight, scale, bias, None, None), (accumulate, True))
@@ -38,6 +42,13 @@ def grouped_linear(
     if is_unobserved(x, weight, bias):
         return ops.run_grouped_linear(x, weight, scale, bias, offsets, rows, accumulate)
     return ops.grouped_linear(autocast(x), weight, scale, bias, offsets, rows, accumulate)
+
+
+def mix(rows: Tensor, places: Tensor, factors: Tensor) -> Tensor:
+    """Our kernel is one pass over `rows`. torch's form takes three, unless it is compiled."""
+    if is_unobserved(rows, factors, None):
+        return plans.mix((rows, places, factors))
+    return (rows[places] * factors[..., None]).sum(1)
 
 
 def is_unobserved(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -65,6 +65,7 @@ class Linear(Quantized, nn.Linear):
         self.weight = frozen(weight.contiguous())
         self.register_buffer(self._scale_name, (scale if self.block == MX else scale.float()).contiguous())
         self.register_parameter("bias", None if bias is None else frozen(bias.to(weight.device)))
+        self._kind = ops.activation_format(weight, self.scale)
 
     @classmethod
     def from_float(
@@ -89,9 +90,9 @@ class Linear(Quantized, nn.Linear):
         if type(weight) is not nn.Parameter and _is_sharded(weight):
             from . import sharding
 
-            local = functools.partial(functional.linear, accumulate=self.accumulate)
+            local = functools.partial(functional.linear, accumulate=self.accumulate, kind=self._kind)
             return sharding.linear(local, x, weight, self.scale, self.bias)
-        return functional.linear(x, weight, self.scale, self.bias, self.accumulate)
+        return functional.linear(x, weight, self.scale, self.bias, self.accumulate, self._kind)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, block={self.block}"
@@ -134,9 +135,9 @@ class GatedMLP(nn.Module):
         gate, up, down = self._layers()
         if not can_fuse(gate, up, down) or (isinstance(x, Tensor) and x.is_nested):
             return down(nn.functional.silu(gate(x)) * up(x))
-        weight, bias = gate.weight, down.bias
-        state = weight, gate.scale, up.weight, up.scale, down.weight, down.scale, bias, down.accumulate
-        if functional.is_unobserved(x, weight, bias):
+        bias = down._parameters["bias"]
+        state = *_tensors(gate), *_tensors(up), *_tensors(down), bias, down.accumulate
+        if functional.is_unobserved(x, state[0], bias):
             return ops.run_gated_mlp(x, *state)
         return ops.gated_mlp(functional.autocast(x), *state)
 
@@ -166,23 +167,31 @@ class GatedMLP(nn.Module):
 
 def can_fuse(gate: Any, up: Any, down: Any) -> bool:
     for layer in (gate, up, down):
-        if type(layer) is not Linear or layer._forward_hooks or layer._forward_pre_hooks:
+        if (
+            type(layer) is not Linear
+            or layer._forward_hooks
+            or layer._forward_pre_hooks
+            or layer._backward_hooks
+        ):
             return False
-        if layer._backward_hooks or layer.block == MX or layer.accumulate != down.accumulate:
+        if layer.block == MX or layer.accumulate != down.accumulate or "weight" not in layer._parameters:
             return False
-    first, second = gate._parameters.get("weight"), up._parameters.get("weight")  # torch.fx hides `.weight`
+    first, second = gate._parameters["weight"], up._parameters["weight"]
     return (
-        first is not None
-        and second is not None
-        and gate.block == up.block
+        gate.block == up.block
         and gate.out_features % BLOCK == 0
-        and gate.bias is None
-        and up.bias is None
+        and gate._parameters["bias"] is None
+        and up._parameters["bias"] is None
         and not _is_sharded(first)
         and first.shape == second.shape
         and first.dtype == second.dtype
         and first.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
     )
+
+
+def _tensors(layer: Any) -> tuple[Tensor, Tensor]:
+    """Its weight and scales. As attributes, they would cost a microsecond each."""
+    return layer._parameters["weight"], layer._buffers[layer._scale_name]
 
 
 def float_weight(layer: nn.Module) -> Tensor | None:
