@@ -17,50 +17,72 @@ from .tile_config import TileConfig, k_tile, promotes
 
 _CYCLES_A_MICROSECOND = 1700
 _MACS_A_CYCLE = 4096
-_SHARED_BYTES_A_CYCLE = 128
-_KEPT_IN_L2 = 20e6  # bytes: each half of the cache holds its own copy of what all blocks read
+_HALF_OF_SHARED_MEMORY = 110_000
 
 
 @dataclass(frozen=True)
 class Weights:
     """Fitted to an H100 by tools/fit_heuristic.py."""
 
-    launch: float = 2970
+    launch: float = 2110
     # One warpgroup's turn round the K loop, beyond its MMAs.
-    turn: float = 1.62
-    rolled: float = 139  # more, unless unrolled
-    drain: float = 5.75  # each wait for a partial sum
-    promote: float = 1.14  # each column of it
-    scale_run: float = 12.4  # each run of columns that shares a block scale
-    lone: float = 0.0383  # the slowdown where one fragment has the tensor cores to itself
+    rolled: float = 172  # more, unless unrolled
+    drain: float = 22.3  # each wait for a partial sum
+    promote: float = 0.797  # each column of it
+    scale_run: float = 26  # each run of columns that shares a block scale
+    per_scaled_by_column: float = 0.0109  # each sum of a swapped tile, whose columns have scales of their own
+    # The time of a K tile, beside that of two warpgroups with no cluster.
+    one_warpgroup: float = 0.96
+    three_warpgroups: float = 1.02
+    ping_pong: float = 0.867
+    swapped: float = 1.01
+    pairs_down: float = 1.03
+    pairs_across: float = 1.02
+    fours_down: float = 1.03
+    fours_across: float = 1.01
     # Operand traffic.
-    shallow: float = 0.0364  # the slowdown with fewer than four stages
-    block_bytes: float = 132  # a cycle, into one multiprocessor
-    l2_bytes: float = 11100
-    dram_bytes: float = 1690
-    latency: float = 1220  # from releasing a stage to having it full again
-    coupling: float = 11.3  # more, where a cluster's blocks wait for each other
-    repeated_miss: float = 0.274  # the loss of bandwidth where several clusters ask memory for the same rows
-    per_cluster_launch: float = 74.9  # each block of a cluster
-    per_shared_row: float = 0.997  # that a pair of blocks multicasts
+    shared_bytes: float = 103  # a cycle, from shared memory to the tensor cores
+    shallow: float = 0.036  # the slowdown with fewer than four stages
+    block_bytes: float = 11800  # a cycle, into one multiprocessor
+    per_copy: float = 201  # of a stage
+    l2_bytes: float = 7790
+    dram_bytes: float = 1800
+    latency: float = 1360  # from releasing a stage to having it full again
+    dram_latency: float = 268  # more, for rows that no other block has asked for
+    coupling: float = 100  # more, where a cluster's blocks wait for each other
+    starvation: float = 0.0975  # the loss of memory's bandwidth where multiprocessors idle
+    repeated_miss: float = 0.385  # the loss of bandwidth where several clusters ask memory for the same rows
+    per_cluster_launch: float = 1.17  # each block of a cluster
+    per_multicast_launch: float = 399
+    per_shared_row: float = 0.457  # that a pair of blocks multicasts
     # What costs power, and so clocks, even where it is not the limit.
-    per_byte_read: float = 0.00157
-    per_byte_fetched: float = 0.000979
-    per_byte_read_again: float = 8.86e-05
-    per_promoted: float = 4.23e-05
-    idle_credit: float = 0.195  # the share of idle multiprocessors' time that comes back
+    per_byte_read: float = 0.00149
+    per_byte_fetched: float = 1.56e-05
+    per_byte_read_again: float = 7.89e-05
+    kept_in_l2: float = 1.9e+07  # bytes: each half of the cache holds its own copy of what all blocks read
+    per_promoted: float = 2.64e-05
+    idle_credit: float = 0.222  # the share of idle multiprocessors' time that comes back
     # The epilogue.
-    tile: float = 14.2
-    per_output: float = 0.0814
-    per_stalled_output: float = 0.011  # where it cannot wait in registers
-    per_scattered_output: float = 0.205  # where it is stored transposed
-    per_heavy_output: float = 0.12  # where it takes an activation or a residual; set, not fitted
-    hand_over: float = 1040  # what an epilogue still costs in ping-pong
-    exchange: float = 2.48
-    per_exchanged: float = 0.265
-    crowded: float = 0.00408  # the slowdown where blocks may double up on a multiprocessor
-    sharpness: float = 5.1  # how nearly the slowest resource alone decides
-    memory_sharpness: float = 3.24
+    tile: float = 430
+    per_panel: float = 141
+    per_output: float = 0.0583
+    per_last_output: float = 0.0768  # more, where no tile follows to hide the stores
+    per_stalled_output: float = 0.00178  # where it cannot wait in registers
+    per_scattered_output: float = 0.244  # where it is stored value by value
+    per_transposed_output: float = 0.0136  # where it is transposed by TMA
+    per_heavy_output: float = 0.1  # where it takes an activation
+    per_loaded_output: float = 0.4  # where each thread loads a residual
+    per_preloaded_output: float = 0.04
+    output_bytes: float = 6010  # a cycle, to memory
+    hand_over: float = 1360  # what an epilogue still costs in ping-pong
+    exchange: float = 12.2
+    overlay: float = 5.24  # more, where the parts must wait for the operands' memory
+    per_exchanged: float = 0.342  # each value that a block sends
+    per_received: float = 0.0776
+    relaunch: float = 1650  # each further round of blocks that split K
+    head_start: float = 24.2  # of the next kernel, where two blocks fit on a multiprocessor
+    sharpness: float = 4.67  # how nearly the slowest resource alone decides
+    memory_sharpness: float = 3.25
 
 
 WEIGHTS = Weights()
@@ -91,7 +113,7 @@ def _depth(matmul: Matmul) -> int:
 
 def oriented(matmul: Matmul, config: TileConfig) -> tuple[Any, Any]:
     """The extents along the instruction's rows and along its columns."""
-    m, n = np.maximum(matmul.rows, 1), max(matmul.columns, 1)
+    m, n = np.maximum(matmul.rows, 1), np.maximum(matmul.columns, 1)
     return np.where(config.swap, n, m), np.where(config.swap, m, n)
 
 
@@ -107,19 +129,22 @@ def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: We
     room = np.array([budget.resident_clusters(multiprocessors, x) * x for x in range(1, 9)])[size - 1]
     blocks = tiles(matmul, config) * size
     rounds = np.maximum(1, blocks / room + 0.5) if matmul.grouped else np.ceil(blocks / room)
-    rounds = rounds - w.idle_credit * (rounds - np.maximum(1, blocks / room))
+    active = np.minimum(blocks, room)
     steps = ceil_div(matmul.depth, k_tile(matmul, any_row(matmul)) * config.split_k)
+    loop = steps * _step(matmul, config, active, w)
+    loop *= 1 - w.idle_credit * (1 - blocks / (rounds * multiprocessors))
     finish = _epilogue(matmul, config, w)
-    loop = steps * _step(matmul, config, np.minimum(blocks, room), w)
     between = np.where(config.ping_pong, np.maximum(w.hand_over, (finish - loop) / 2), finish)
-    compute = rounds * (loop + between) - between
-    compute += w.per_byte_read_again * _read_again(matmul, config, room // size)
-    busy = _slowest(w.memory_sharpness, compute, _memory(matmul, config, w))
-    total = w.launch + w.per_cluster_launch * (size - 1) + busy + finish
-    small = (
-        2 * config.stages * (config.rows(wgmma.M) + config.columns * matmul.parts) * _line(matmul) < 220_000
-    )
-    return total * (1 + w.crowded * small) / _CYCLES_A_MICROSECOND
+    compute = rounds * loop + (rounds - 1) * (between + w.relaunch * (config.split_k > 1))
+    compute += w.per_byte_read_again * _read_again(matmul, config, room // size, w)
+    starved = 1 + w.starvation * (1 - blocks / (rounds * multiprocessors)) ** 2
+    busy = _slowest(w.memory_sharpness, compute, _memory(matmul, config, w) * starved)
+    start = w.launch + w.per_cluster_launch * (size - 1) + w.per_multicast_launch * (config.cluster > 1)
+    end = finish + w.per_last_output * config.rows(wgmma.M) * config.columns / config.split_k
+    staged = config.stages * (config.rows(wgmma.M) + config.columns * matmul.parts) * _line(matmul)
+    doubled = (staged < _HALF_OF_SHARED_MEMORY) & is_light(matmul, config)
+    total = start + busy + end - w.head_start * doubled
+    return total / _CYCLES_A_MICROSECOND
 
 
 def tiles(matmul: Matmul, config: TileConfig) -> Any:
@@ -133,21 +158,24 @@ def tiles(matmul: Matmul, config: TileConfig) -> Any:
 
 
 def _memory(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
-    """Reading both operands once."""
+    """Reading both operands once, and writing the result."""
     (rows, columns), (down, along) = oriented(matmul, config), tile_counts(matmul, config)
     parts = np.where(config.swap, matmul.parts, 1)
     sides = (rows * parts, along), (columns * matmul.parts // parts, down)
     read = sum(size * (1 + w.repeated_miss * (1 - 1 / readers)) for size, readers in sides)
-    return read * _depth(matmul) * (matmul.batches // matmul.parts) / w.dram_bytes
+    written = rows * columns * (2 + sum(matmul.matrices))
+    return (read * _depth(matmul) / w.dram_bytes + written / w.output_bytes) * (
+        matmul.batches // matmul.parts
+    )
 
 
-def _read_again(matmul: Matmul, config: TileConfig, clusters: Any) -> Any:
+def _read_again(matmul: Matmul, config: TileConfig, clusters: Any, w: Weights) -> Any:
     """The bytes that come from memory more than once, because L2 cannot keep them between their uses."""
     (rows, columns), (down, along) = oriented(matmul, config), tile_counts(matmul, config)
     band = np.minimum(config.band, down)
 
     def missed(count: Any) -> Any:
-        return 1 / (1 + (_KEPT_IN_L2 / np.maximum(count * _depth(matmul), 1)) ** 4)
+        return 1 / (1 + (w.kept_in_l2 / np.maximum(count * _depth(matmul), 1)) ** 4)
 
     again = columns * matmul.parts * (ceil_div(down, band) - 1) * missed(columns * matmul.parts)
     again += rows * np.maximum(band * along / clusters - 1, 0) * missed(rows * band / down)
@@ -156,38 +184,68 @@ def _read_again(matmul: Matmul, config: TileConfig, clusters: Any) -> Any:
 
 def _step(matmul: Matmul, config: TileConfig, active: Any, w: Weights) -> Any:
     """One K tile."""
-    rows, columns = config.rows(wgmma.M), config.columns * matmul.parts
+    rows, columns, line = config.rows(wgmma.M), config.columns * matmul.parts, _line(matmul)
     fragments = config.m_repeats * config.n_repeats * matmul.parts
-    read = (wgmma.M + config.n) * _line(matmul)
-    mma = np.maximum(wgmma.M * config.n * _line(matmul) / _MACS_A_CYCLE, read / _SHARED_BYTES_A_CYCLE)
-    turn = w.turn
-    if promotes(matmul, any_row(matmul)):
-        runs = config.n // np.where(config.swap, 4, np.gcd(config.n, PROMOTION)) if matmul.scale_block else 0
-        each = mma + w.drain + w.promote * config.n + w.scale_run * runs
-        turn = turn + w.rolled / config.unroll + fragments * each
-    shared = np.where(config.across, rows, columns)
-    fetched = (rows + columns - shared * (1 - 1 / config.cluster)) * _line(matmul)
+    read = (wgmma.M + config.n) * line
+    mma = np.maximum(wgmma.M * config.n * line / _MACS_A_CYCLE, read / w.shared_bytes)
+    turn, promoted = fragments * mma, promotes(matmul, any_row(matmul))
+    if promoted:
+        scaling = (
+            w.scale_run * (config.n // np.gcd(config.n, PROMOTION)) * (1 - config.swap)
+            if matmul.scale_block
+            else 0
+        )
+        turn = turn + w.rolled / config.unroll + fragments * (w.drain + w.promote * config.n + scaling)
+    # TMA fills what lies beyond the operands with zeros, and fetches nothing for it.
+    (down, along), (height, width) = tile_counts(matmul, config), oriented(matmul, config)
+    side_by_side = config.cluster**config.across
+    below = config.cluster // side_by_side
+    own_rows, own_columns = height / (down * below), width * matmul.parts / (along * side_by_side)
+    fetched = (own_rows / side_by_side + own_columns / below) * line
+    shared = np.where(config.across, rows, columns) * (config.cluster == 2)
+    alone = 1 / np.where(config.swap, along, down)  # the share of B's rows that this block asks for first
     limit = _slowest(
         w.sharpness,
         mma * fragments * config.warpgroups,
         turn,
-        (rows + columns) * _line(matmul) / w.block_bytes + w.per_shared_row * shared * (config.cluster == 2),
+        (own_rows + own_columns) * line / w.block_bytes + w.per_shared_row * shared + w.per_copy,
         active * fetched / w.l2_bytes,
-        (w.latency + w.coupling * (config.cluster > 1)) / (config.stages - 1),
+        (w.latency + w.dram_latency * alone + w.coupling * (config.cluster > 1)) / (config.stages - 1),
     )
-    limit *= 1 + w.shallow * (config.stages < 4) + w.lone * (fragments * config.warpgroups == 1)
+    limit *= (1 + w.shallow * (config.stages < 4)) * w.swapped**config.swap
+    limit *= np.array([w.ping_pong, w.one_warpgroup, 1, w.three_warpgroups])[
+        config.warpgroups - config.ping_pong
+    ]
+    clusters = np.array([[1, 1], [w.pairs_down, w.pairs_across], [w.fours_down, w.fours_across]])
+    limit *= clusters[np.minimum(config.cluster // 2, 2), config.across * 1]
     power = w.per_byte_read * read * fragments * config.warpgroups + w.per_byte_fetched * fetched
-    return limit + power + w.per_promoted * rows * columns * promotes(matmul, any_row(matmul))
+    return (
+        limit
+        + power
+        + rows
+        * columns
+        * (w.per_promoted * promoted + w.per_scaled_by_column * config.swap * bool(matmul.scale_block))
+    )
 
 
 def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
-    outputs = config.rows(wgmma.M) * config.columns
+    outputs, groups = config.rows(wgmma.M) * config.columns, config.n // 8
+    owners = np.max([np.where((groups % x == 0) & (x <= config.split_k), x, 1) for x in range(1, 9)], axis=0)
+    scattered = config.swap * (1 - config.transpose_stores)
     stalls = promotes(matmul, any_row(matmul)) | (config.m_repeats * config.columns > wgmma.WIDTHS[-1])
     each = w.per_output + w.per_stalled_output * stalls * (1 - config.ping_pong)
-    each += w.per_scattered_output * config.swap * (1 - config.transpose_stores)
-    each += w.per_heavy_output * matmul.has_heavy_epilogue * (1 + config.ping_pong)
-    exchange = (w.exchange + w.per_exchanged * outputs) * (config.split_k > 1)
-    return w.tile + each * outputs / config.split_k + exchange
+    each += w.per_scattered_output * scattered + w.per_transposed_output * config.transpose_stores
+    if matmul.matrices:
+        each += np.where(config.preload, w.per_preloaded_output, w.per_loaded_output) * (1 + config.ping_pong)
+    elif matmul.has_heavy_epilogue:
+        each += w.per_heavy_output * (1 + config.ping_pong)
+    width = groups // owners  # a panel has 8, 4, 2 or 1 of these groups of columns
+    panels = (width // 8 + width // 4 % 2 + width // 2 % 2 + width % 2) * config.m_repeats * config.n_repeats
+    received = outputs / owners * config.split_k
+    exchange = w.exchange + w.per_exchanged * outputs + w.per_received * received
+    exchange += w.overlay * budget.is_overlaid(4 * received)
+    stores = w.per_panel * panels * (1 - scattered) + each * outputs / owners
+    return w.tile + stores + exchange * (config.split_k > 1)
 
 
 def _slowest(sharpness: float, *times: Any) -> Any:

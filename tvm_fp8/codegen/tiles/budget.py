@@ -79,7 +79,7 @@ def tile_stages(instruction: MatrixInstruction, ping_pong: bool, in_k_loop: bool
     return (2 if ahead else 1) * (2 if ping_pong else 1)
 
 
-def is_overlaid(inbox_bytes: int) -> bool:
+def is_overlaid(inbox_bytes: Any) -> Any:
     return inbox_bytes > _MOST_INBOX
 
 
