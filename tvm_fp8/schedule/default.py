@@ -24,7 +24,7 @@ from . import as_written, blackwell, cpu, hopper, warp_family
 from .elementwise import schedule_remaining
 from .family import Family
 from .promises import check_attributes
-from .tiles import TileConfig
+from .tile_config import TileConfig
 
 # The first that accepts a matmul schedules it. If that fails, the next one does.
 FAMILIES: tuple[Family, ...] = (

@@ -59,7 +59,7 @@ class Weights:
     per_byte_read: float = 0.00149
     per_byte_fetched: float = 1.56e-05
     per_byte_read_again: float = 7.89e-05
-    kept_in_l2: float = 1.9e+07  # bytes: each half of the cache holds its own copy of what all blocks read
+    kept_in_l2: float = 1.9e07  # bytes: each half of the cache holds its own copy of what all blocks read
     per_promoted: float = 2.64e-05
     idle_credit: float = 0.222  # the share of idle multiprocessors' time that comes back
     # The epilogue.

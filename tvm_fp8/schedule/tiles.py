@@ -7,11 +7,13 @@ that without `tensorize` the same schedule runs on the CPU.
 from math import prod
 from typing import Any
 
+import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
 from ..codegen.tiles import marks
 from ..errors import Error
+from ..hardware.targets import Feature
 from ..ir import Load, Var, find, itemsize, static, uses
 from ..match.matmul import Matmul
 from ..tensor_intrin.asynchronous import SHARED, intrin_name
@@ -184,9 +186,14 @@ class _Scheduler:
             sch.set_scope(block, 0, "local")
 
     def stage_operands(self) -> None:
-        for operand in (self.matmul.a, self.matmul.b):
+        for operand, extent in ((self.matmul.a, self.matmul.m), (self.matmul.b, self.matmul.n)):
             copy = stages.k_major_copy(self.sch, self.product, operand.read_index, self.shared)
             weights = self.attach_copy(copy, self.k_tiles)
+            heights = [x.source.shape[-2] for x in self.sch.get(copy).reads if len(x.source.shape) > 1]
+            # Rows beyond the tensor are then rows beyond the result. Only Hopper's TMA has been timed.
+            whole = len(heights) == 1 and tvm.sym.Analyzer().can_prove_equal(heights[0], extent)
+            if whole and self.row.needs == Feature.WGMMA:
+                self.marks.append((weights, marks.CLIP, 1))
         if self.config.prefetch:
             self.marks.append((weights, marks.PREFETCH, self.config.prefetch))
 

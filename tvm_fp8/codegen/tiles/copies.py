@@ -131,7 +131,7 @@ def lower_copies(kernel: Kernel) -> Kernel:
             if share > 1 or not itemsize(old.dtype):
                 shape = [*old.shape[:-2], old.shape[-2] // share, old.shape[-1]]
                 resized[old] = shared(old.name, shape, old.dtype if itemsize(old.dtype) else "uint8")
-            return in_role(LOAD, *_load_operand(kernel, nest, box, layouts[old], share))
+            return in_role(LOAD, *_load_operand(kernel, nest, box, layouts[old], share, analyzer))
         if loop.loop_var not in each_k_tile:
             if old not in in_k_loop and (box := _preloaded_box(nest, analyzer)):
                 shape = [*map(int, old.shape[-2:])]  # the whole tile, even where the tensor is smaller
@@ -166,7 +166,9 @@ def _preloaded_box(nest: Nest, analyzer: Any) -> Box | None:
     return box if rows % CORE_ROWS == 0 and columns % row_unit(box.buffer.dtype) == 0 else None
 
 
-def _load_operand(kernel: Kernel, nest: Nest, box: Box, layout: SharedLayout, share: int) -> list[Stmt]:
+def _load_operand(
+    kernel: Kernel, nest: Nest, box: Box, layout: SharedLayout, share: int, analyzer: Any
+) -> list[Stmt]:
     """What all blocks of the cluster need, each fetches a part of."""
     rows, columns = matrix_shape(nest)
     *leading, top, left = box.corner
@@ -177,13 +179,28 @@ def _load_operand(kernel: Kernel, nest: Nest, box: Box, layout: SharedLayout, sh
     length, _ = layout.oriented(rows, columns)
     same_for_all = not uses(box.corner, kernel.rank) and length % (kernel.cluster * CORE_ROWS) == 0
     blocks = kernel.cluster if same_for_all and kernel.instruction.blocks == 1 else 1
-    return _load_matrix(nest, replace(box, corner=[*leading, top, left]), layout, [rows, columns], blocks)
+    height, extent = _box_height(length, blocks), box.buffer.shape[-2]
+    clipped = bool(
+        marks.value(nest.loops[0], marks.CLIP, 0)
+        and not box.transposed
+        and analyzer.can_prove(top % height == 0)  # so that one more tensor map serves every partial box
+        and not analyzer.can_prove(top + length <= extent)
+    )
+    return _load_matrix(
+        nest, replace(box, corner=[*leading, top, left]), layout, [rows, columns], blocks, clipped
+    )
 
 
-def _load_matrix(nest: Nest, box: Box, layout: SharedLayout, shape: list[int], blocks: int = 1) -> list[Stmt]:
+def _box_height(rows: int, blocks: int) -> int:
+    return next(h for h in range(TMA_MOST_BOX * blocks, 0, -CORE_ROWS * blocks) if rows % h == 0)
+
+
+def _load_matrix(
+    nest: Nest, box: Box, layout: SharedLayout, shape: list[int], blocks: int = 1, clipped: bool = False
+) -> list[Stmt]:
     """A tensor copy for each slab."""
     (*leading, top, left), (length, breadth) = box.corner, layout.oriented(*shape)
-    height = next(h for h in range(TMA_MOST_BOX * blocks, 0, -CORE_ROWS * blocks) if length % h == 0)
+    height = _box_height(length, blocks)
     width, depth = (
         layout.swizzle // unpacked_size(nest.buffer.dtype),
         marks.value(nest.loops[0], marks.PREFETCH, 0),
@@ -194,8 +211,8 @@ def _load_matrix(nest: Nest, box: Box, layout: SharedLayout, shape: list[int], b
     ):
         to = nest.buffer[(*nest.indices[:-2], *layout.oriented(down, across))]
         source = box.buffer[(*leading, top + down, left + across)]
-        prefetch = [ops.PrefetchTile(source, height, width, blocks, depth)] if depth else []
-        steps = seq(ops.LoadTile(to, source, height, width, blocks), *prefetch)
+        prefetch = [ops.PrefetchTile(source, height, width, blocks, clipped, depth)] if depth else []
+        steps = seq(ops.LoadTile(to, source, height, width, blocks, clipped), *prefetch)
         loads.append(substitute(steps, dict(zip(nest.variables, at, strict=False))))
     return loads
 

@@ -14,6 +14,7 @@ WARPGROUP = "fp8.warpgroup"  # its iterations are the warpgroups that compute
 FRAGMENT = "fp8.fragment"  # on the row loop and the column loop of one accumulator fragment
 TRANSPOSE = "fp8.transpose"  # on that row loop: a transposed 16-bit store goes through shared memory too
 COPY = "fp8.copy"  # on each loop of a copy from global to shared memory
+CLIP = "fp8.clip"  # on an operand's copy: rows beyond the tensor reach no result, so they may hold anything
 PREFETCH = "fp8.prefetch"  # on an operand's copy: K tiles to start towards L2 before the previous kernel ends
 
 ALL = (TILE, BAND, CLUSTER, STAGES, UNROLL, WARPGROUP, FRAGMENT, COPY)

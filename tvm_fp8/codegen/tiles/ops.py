@@ -74,7 +74,8 @@ class Pin(Step):
 class LoadTile(Step):
     """A tensor copy of a box, which counts its bytes on the barrier. `rows` are the tensor's strided axis.
 
-    With `blocks` > 1, each block of the cluster fetches its share of the rows, for all of them.
+    With `blocks` > 1, each block of the cluster fetches its share of the rows, for all of them. If `clipped`,
+    the rows beyond the tensor are left as they are: TMA fills a row with zeros more slowly than it reads one.
     """
 
     to: Written
@@ -82,6 +83,7 @@ class LoadTile(Step):
     rows: int
     columns: int
     blocks: int = 1
+    clipped: bool = False
     barrier: Barrier = None
 
 
@@ -93,6 +95,7 @@ class PrefetchTile(Step):
     rows: int
     columns: int
     blocks: int
+    clipped: bool
     k_tiles: int
 
 
@@ -165,7 +168,7 @@ class Expect(Step):
     """One arrival, which announces bytes."""
 
     barrier: Barrier
-    size: int
+    size: Expr
 
 
 @dataclass

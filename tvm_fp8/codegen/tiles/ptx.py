@@ -72,7 +72,7 @@ class Emitter:
         self.remote = registers("remote", 2, "uint32")
 
     def rules(self) -> Rules:
-        def on_barrier(text: str, step: Any, *operands: int) -> Expr:
+        def on_barrier(text: str, step: Any, *operands: Expr) -> Expr:
             return ptx(text, self.at(step.barrier), *operands)
 
         return {
@@ -85,7 +85,7 @@ class Emitter:
             ops.Send: self.send,
             ops.BarrierInit: lambda x: on_barrier("mbarrier.init.shared::cta.b64", x, x.arrivals),
             ops.Wait: lambda x: T.cuda.mbarrier_wait(T.address_of(x.barrier), x.parity),
-            ops.Expect: lambda x: on_barrier("mbarrier.arrive.expect_tx.shared::cta.b64", x, x.size),
+            ops.Expect: lambda x: on_barrier("mbarrier.arrive.expect_tx.shared::cta.b64", x, u32(x.size)),
             ops.Arrive: lambda x: on_barrier("mbarrier.arrive.shared::cta.b64", x),
             ops.ArriveCopied: lambda x: on_barrier("cp.async.mbarrier.arrive.noinc.shared.b64", x),
             ops.FenceProxy: lambda _: ptx("fence.proxy.async.shared::cta"),
@@ -133,28 +133,46 @@ class Emitter:
         low = ((self.base & u32(_ADDRESS_MASK)) >> u32(4)) + u32(start)
         return tirx.const(fields & ~_LOW_WORD, "uint64") | cast("uint64", low)
 
-    def box(self, place: Any, rows: int, columns: int, blocks: int = 1) -> tuple[str, list[Expr]]:
-        """("2d", [the tensor map, then coordinates innermost first]) of this block's share."""
-        corner = [cast("int32", index) for index in place.indices]
-        if blocks > 1:
-            corner[-2] += self.kernel.rank * (rows // blocks)
-        return f"{len(corner)}d", [self.maps.get(place.source, rows // blocks, columns), *corner[::-1]]
+    def on_box(self, step: ops.LoadTile | ops.PrefetchTile, copy: Callable[[str, list[Expr]], Any]) -> Stmt:
+        """`copy` gets the rank and the box of this block's share."""
+        rows, tensor, corner = step.rows // step.blocks, step.source.source, list(step.source.indices)
+        if step.blocks > 1:
+            corner[-2] = cast("int32", corner[-2]) + self.kernel.rank * rows
+        rank, box = self.box(tensor, corner, rows, step.columns)
+        if not step.clipped:
+            return seq(copy(rank, box))
+        left = cast("int32", tensor.shape[-2]) - cast("int32", corner[-2])
+        box[0] = tirx.Select(left >= rows, box[0], self.maps.get(tensor, rows, step.columns, last=True))
+        return when(left > 0, copy(rank, box))
 
-    def load_tile(self, step: ops.LoadTile) -> Expr:
+    def box(self, tensor: Buffer, corner: list[Expr], rows: int, columns: int) -> tuple[str, list[Expr]]:
+        """("2d", [the tensor map, then coordinates innermost first])"""
+        coordinates = [cast("int32", index) for index in reversed(corner)]
+        return f"{len(corner)}d", [self.maps.get(tensor, rows, columns), *coordinates]
+
+    def load_tile(self, step: ops.LoadTile) -> Stmt:
         to, barrier, blocks = step.to, self.at(step.barrier), step.blocks
-        rank, box = self.box(step.source, step.rows, step.columns, blocks)
-        text = f"cp.async.bulk.tensor.{rank}.shared::cluster.global.mbarrier::complete_tx::bytes"
-        if self.kernel.instruction.blocks > 1 and to.source in self.operands:  # the issuing block counts them
-            issuer = ptx("mapa.shared::cluster.u32", self.remote[0], barrier, u32(0))
-            return seq(issuer, ptx(text + ".cta_group::2", self.at(to), *box, self.remote[0]))
-        if blocks == 1:
-            return ptx(text, self.at(to), *box, barrier)
-        share = self.kernel.rank * (step.rows // blocks * step.columns * itemsize(to.source.dtype))
-        return ptx(text + ".multicast::cluster", self.at(to, share), *box, barrier, T.uint16(2**blocks - 1))
 
-    def prefetch_tile(self, step: ops.PrefetchTile) -> Expr:
-        rank, box = self.box(step.source, step.rows, step.columns, step.blocks)
-        return ptx(f"cp.async.bulk.prefetch.tensor.{rank}.L2.global", *box)
+        def copy(rank: str, box: list[Expr]) -> Any:
+            text = f"cp.async.bulk.tensor.{rank}.shared::cluster.global.mbarrier::complete_tx::bytes"
+            if (
+                self.kernel.instruction.blocks > 1 and to.source in self.operands
+            ):  # the issuing block counts it
+                issuer = ptx("mapa.shared::cluster.u32", self.remote[0], barrier, u32(0))
+                return seq(issuer, ptx(text + ".cta_group::2", self.at(to), *box, self.remote[0]))
+            if blocks == 1:
+                return ptx(text, self.at(to), *box, barrier)
+            share = self.kernel.rank * (step.rows // blocks * step.columns * itemsize(to.source.dtype))
+            return ptx(
+                text + ".multicast::cluster", self.at(to, share), *box, barrier, T.uint16(2**blocks - 1)
+            )
+
+        return self.on_box(step, copy)
+
+    def prefetch_tile(self, step: ops.PrefetchTile) -> Stmt:
+        return self.on_box(
+            step, lambda rank, box: ptx(f"cp.async.bulk.prefetch.tensor.{rank}.L2.global", *box)
+        )
 
     def copy_word(self, step: ops.CopyWord) -> Expr:
         size = u32(tirx.Select(step.valid, 4, 0))
@@ -188,7 +206,7 @@ class Emitter:
         else:
             top, shape = top + first, (WARP_ROWS, step.columns)
         panel = _Panel(self, step.slot, shape[1] * size)
-        rank, box = self.box(output[(*leading, top, left)], *shape)
+        rank, box = self.box(output, [*leading, top, left], *shape)
         text = f"cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group"
         store = when(elected(), ptx(text, *box, self.at(step.slot)))
         if step.valid_rows is not None:  # the copy engine would also write rows of the next group

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ...ir import Buffer, Stmt, bits, ceil_div, find, itemsize, rewrite, seq, statements, when
+from ...ir import Buffer, Expr, Stmt, bits, cast, ceil_div, find, itemsize, rewrite, seq, statements, when
 from . import budget, marks, ops
 from .copies import TMA_DESTINATION_ALIGNMENT
 from .kernel import COMPUTE, PRODUCERS, WARP, Kernel, in_role, role_of, shared, with_body
@@ -105,9 +105,12 @@ def _filled(copies: list[Stmt]) -> list[Buffer]:
     return [buffer for buffer in written(copies) if buffer.scope() != "local"]
 
 
-def _transferred(load: ops.LoadTile) -> int:
+def _transferred(load: ops.LoadTile) -> Expr:
     """Bytes as they lie in global memory: the padding of FP6 and FP4 does not count."""
-    return load.rows * load.columns * bits(load.source.source.dtype) // 8
+    tensor, rows = load.source.source, load.rows
+    if load.clipped:
+        rows = tirx.max(tirx.min(cast("int32", tensor.shape[-2] - load.source.indices[-2]), rows), 0)
+    return rows * (load.columns * bits(tensor.dtype) // 8)
 
 
 def _issue(ring: Ring, steps: list[Stmt], issuer: str, sharers: int) -> tuple[list[Stmt], list[Stmt]]:

@@ -14,11 +14,14 @@ _BY_BITS = {4: E2M1.dtype, 8: "uint8", 16: "uint16", 32: "uint32"}  # the engine
 
 class TensorMaps:
     def __init__(self) -> None:
-        self._maps: dict[tuple[Buffer, int, int], Expr] = {}
+        self._maps: dict[tuple[Buffer, int, int, bool], Expr] = {}
 
-    def get(self, buffer: Buffer, rows: int, columns: int) -> Expr:
-        """The address of the map for boxes of this shape. A box of several rows is swizzled by its width."""
-        key = buffer, rows, columns
+    def get(self, buffer: Buffer, rows: int, columns: int, last: bool = False) -> Expr:
+        """The address of the map for boxes of this shape. A box of several rows is swizzled by its width.
+
+        The `last` box has only the rows that whole boxes leave over.
+        """
+        key = buffer, rows, columns, last
         if key not in self._maps:
             self._maps[key] = tirx.Var(buffer.name + "_map", T.handle("tensormap").ty)
         return T.address_of(self._maps[key])
@@ -28,7 +31,7 @@ class TensorMaps:
 
     def encode(self) -> Stmt:
         steps = []
-        for (buffer, rows, columns), var in self._maps.items():
+        for (buffer, rows, columns, last), var in self._maps.items():
             width, rank = bits(buffer.dtype), len(buffer.shape)
             # A map cannot be empty. Where K is 0, nothing is fetched through it.
             shape = [tirx.max(cast("int64", extent), cast("int64", 1)) for extent in list(buffer.shape)[::-1]]
@@ -39,7 +42,8 @@ class TensorMaps:
                 if buffer.strides:
                     stride = cast("int64", buffer.strides[axis - 1]) * size
                 strides.append(stride if width >= 8 else stride * width // 8)
-            box = [columns, rows, *[1] * rank][:rank]
+            height = tirx.max(cast("int32", buffer.shape[-2] % rows), 1) if last else rows
+            box = [columns, height, *[1] * rank][:rank]
             steps.append(tirx.Bind(var, T.tvm_stack_alloca("tensormap", 1)))
             if width not in _BY_BITS:
                 steps.append(tirx.call_packed(ENCODE_FP6_MAP, var, buffer.data, rank, *shape, *strides, *box))
