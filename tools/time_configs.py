@@ -129,7 +129,7 @@ def measure(mode, m, n, k, kernels):
 
     def times(after):
         replays = {x: timing.torch_replay([functools.partial(launch, y, after)]) for x, y in kernels.items()}
-        return {config: seconds / len(turns) for config, seconds in timing.compare(replays, 3).items()}
+        return {config: seconds / len(turns) for config, seconds in timing.compare(replays, 5).items()}
 
     between()
     torch.cuda.synchronize()

@@ -36,7 +36,7 @@ def setup(case: Case) -> Setup:
             x if axis == "K" else x.T.contiguous().T for x, axis in zip(plain, order, strict=True)
         ] + plain
 
-    in_place, cublas = Candidate(lambda x: gemm(*x[2:])), Candidate(lambda x: x[0] @ x[1].T)
+    in_place, cublas = Candidate(lambda x: gemm(*x[2:]), compiles=True), Candidate(lambda x: x[0] @ x[1].T)
     return Setup(
         operands=operands,
         expected=lambda x: x[0].float() @ x[1].float().T,

@@ -32,7 +32,9 @@ def setup(case: Case) -> Setup:
         operands=operands,
         expected=expected,
         ours=Candidate(lambda x: gemm(*x[0], accumulate=case.mode, **x[1])),
-        peers={"ours, plain": Candidate(lambda x: gemm(*x[0], accumulate=case.mode), read=None)},
+        peers={
+            "ours, plain": Candidate(lambda x: gemm(*x[0], accumulate=case.mode), read=None, compiles=True)
+        },
         flops=2 * m * n * k,
         nbytes=traffic(m, n, k) + (2 * m * n if residual else 0),
     )

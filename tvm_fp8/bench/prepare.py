@@ -3,42 +3,33 @@
 import contextlib
 import sys
 from collections.abc import Sequence
+from concurrent.futures import wait
 
 from ..errors import Error
 from ..ops.dispatch import using_records
-from ..ops.program import rehearsal
-from ..runtime import cache, precompile
 from ..runtime.workers import Pool, cores
 from .case import Case
 
+_FEWEST_SHARED = 8  # cases: fewer compile sooner here than workers take to start
+
 
 def compile_ahead(cases: Sequence[Case], with_peers: bool) -> None:
-    """Failures are left for the measurement of their own case to report."""
-    # Peers do not say what their caches hold, so we keep a list. If it is stale they compile later, in turn.
-    listing = cache.folder() / "compiled-peers.txt"
-    done = listing.read_text().splitlines() if listing.is_file() else []
-    pending = []
-    with rehearsal() as kernels:
-        for case in cases:
-            setup = case.setup()
-            with contextlib.suppress(Error), using_records(case.records):
-                setup.ours.run(setup.operands())
-            if with_peers and str(case) not in done and any(p.compiles for p in setup.peers.values()):
-                pending.append(case)
+    """Into the caches on disk. Failures are left for the measurement of their own case to report."""
     print(f"compiling for {len(cases)} cases on {cores()} cores", file=sys.stderr)
+    if len(cases) < _FEWEST_SHARED:
+        for case in cases:
+            _run_once(case, with_peers)
+        return
     with contextlib.closing(Pool(with_torch=True)) as pool:
-        jobs = {str(case): pool.submit(_run_peers, case) for case in pending if len(pending) > 1}
-        with contextlib.suppress(Error):
-            precompile.compile_all(kernels)
-        compiled = [name for name, job in jobs.items() if job.exception() is None]
-    if compiled:
-        with contextlib.suppress(OSError):
-            listing.write_text("\n".join(done + compiled))
+        wait([pool.submit(_run_once, case, with_peers) for case in cases])
 
 
-def _run_peers(case: Case) -> None:
+def _run_once(case: Case, with_peers: bool) -> None:
     setup = case.setup()
     operands = setup.operands()
+    with contextlib.suppress(Error), using_records(case.records):
+        setup.ours.run(operands)
     for peer in setup.peers.values():
-        if peer.compiles:
-            peer.run(operands)
+        if with_peers and peer.compiles:
+            with contextlib.suppress(Exception):  # a peer may refuse a shape in any way
+                peer.run(operands)

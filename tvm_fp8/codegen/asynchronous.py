@@ -3,7 +3,7 @@
 from typing import Any
 
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from ..ir import find
 from ..tensor_intrin.instruction import Memory
@@ -75,6 +75,7 @@ def lower() -> Any:
             t.StmtSimplify(),
             t.VerifyMemory(),
             t.AnnotateEntryFunc(),
+            s_tir.transform.ThreadSync("shared"),  # for the function's other kernels: tile kernels have none
             t.SplitHostDevice(),
             _keep_loads_in_order,
             t.MakePackedAPI(),

@@ -30,9 +30,11 @@ def verify_tiles(func: Any, _mod: Any, _context: Any) -> Any:
 
 
 def _check_neighbour(stmt: Stmt) -> None:
-    """The function's other kernels get none of TVM's passes for shared memory."""
-    shared = find(stmt, tirx.AllocBuffer, lambda x: x.buffer.scope().startswith("shared"))
-    require(not shared, (), "only its wgmma or tcgen05 kernels may use shared memory; split it in two")
+    """The function's other kernels get barriers, but no place in dynamic shared memory."""
+    shared = find(stmt, tirx.AllocBuffer, lambda x: x.buffer.scope() == "shared.dyn")
+    require(
+        not shared, (), 'only its wgmma or tcgen05 kernels may use "shared.dyn"; use "shared" in the others'
+    )
     launches = find(stmt, tirx.AttrStmt, lambda x: x.attr_key == "thread_extent")
     if isinstance(stmt, tirx.For) and not launches:
         refuse((stmt,), "it is bound to no thread; bind it, or let tvm_fp8.compile schedule it")
