@@ -1,5 +1,6 @@
 """Checks the arguments of a GEMM, and lays them out as `gemm_func` wants them."""
 
+import warnings
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -116,10 +117,20 @@ def check(
     if accumulate not in ACCUMULATE_MODES:
         raise Error(f"`accumulate` is {accumulate!r}, but must be 'precise' or 'fast'")
     n, k = b.shape[-2:]
+    if scale_b is not None and n > 1 and scale_b.shape in _ambiguous(b.shape):
+        warnings.warn(
+            f"`scale_b` has shape {scale_b.shape}, which is taken as {_ambiguous(b.shape)[scale_b.shape]}: "
+            f"for a scale a row of `b`, pass {(*b.shape[:-1], 1)}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     kind_a, scale_a = _classify(scale_a, a, ("row", "1x128", "128x128"))
     kind_b, scale_b = _classify(scale_b, b, ("row", "128x128", "1x128"))
     if "1x32" in (kind_a, kind_b) and (kind_a != kind_b or a.dtype not in OCP):
         raise Error("MX scales go on both operands, of FP8, FP6 or FP4: `quantize` each with block=(1, 32)")
+
+    if k == 0:  # the sum is zero, even where a scale is infinite
+        kind_a, scale_a, kind_b, scale_b = "none", None, "none", None
 
     integers = a.dtype in INT8
     if bias is not None:
@@ -228,6 +239,13 @@ def _cure(a: str, b: str) -> str:
     return f"`a` must be one of {', '.join(x for left, _ in OPERAND_FAMILIES for x in left)}"
 
 
+def _ambiguous(operand: Shape) -> dict[Shape, str]:
+    """The shapes of a scale that would also broadcast over the result's columns, with what they do mean."""
+    *groups, n, _ = operand
+    meanings = {scale_shapes(operand)["128x128"]: "128x128 blocks", tuple(groups): "a scale a matrix"}
+    return {shape: meaning for shape, meaning in meanings.items() if shape in ((n,), (1, n))}
+
+
 def _classify(scale: Array | None, operand: Array, kinds: tuple[Scale, ...]) -> tuple[Scale, Array | None]:
     """Where a shape fits several kinds they mean the same. We take the one that other M would give."""
     if scale is None:
@@ -255,12 +273,9 @@ def _classify(scale: Array | None, operand: Array, kinds: tuple[Scale, ...]) -> 
 
 
 def _packed_scale(plan: Plan, scale: Array, kind: Scale) -> Array:
-    """With K = 0 there is no block, and the kernel, whose K is padded, gets one of zeros."""
-    if kind == "128x128":
-        return plan.packed(scale, (*scale.shape[:-1], max(scale.shape[-1], 1)))
     if kind == "1x32":
         each = BLOCK // MX_BLOCK
-        return plan.packed(scale, (*scale.shape[:-1], max(ceil_div(scale.shape[-1], each), 1) * each))
+        return plan.packed(scale, (*scale.shape[:-1], ceil_div(scale.shape[-1], each) * each))
     if kind != "1x128":
         return plan.packed(scale)
     storage, strides = pitched(scale.shape)
