@@ -72,8 +72,9 @@ class Program:
         self.may_alias, self.index_dtype = self.chance(0.4), self.choice(["int32", "int32", "int64"])
         self.m, self.n = self.extent(ROWS, 0.3), self.extent(COLUMNS, 0.05)
         self.k = self.extent(DEPTHS, 0.15, may_be_empty=True)
-        self.choice([*[self.matmul] * 8, self.convolution, self.matrix])()
+        self.choice([*[self.matmul] * 8, self.convolution, self.batch, self.batch, self.matrix])()
         steps = [*[self.map] * 8, *[self.matmul] * 2, self.reduce, self.reduce, self.scatter, self.overwrite]
+        steps += [self.by_blocks, self.shifted]
         for _ in range(self.random.integers(0, 6)):
             self.choice(steps)()
         if self.results[-1].argument is None or not self.lines:
@@ -285,6 +286,28 @@ class Program:
             out.store(seen)
         self.results.append(out)
 
+    def batch(self):
+        """Two matmuls as a batch, which may share a side. Their product is the result, as in a gate."""
+        (m, n, depth), two, dtypes = (self.m, self.n, self.k), Extent(2), self.choice(PAIRS)
+        shared = self.choice([0, 0, 1, None])
+        a, b = (
+            self.input([*([] if at == shared else [two]), rows, depth], dtypes[at])
+            for at, rows in enumerate((m, n))
+        )
+        sums, out = self.output([two, m, n], F32), self.output([m, n], F32)
+        term = " * ".join(x.wide(*["g", axis, "k"][-len(x.shape) :]) for x, axis in ((a, "i"), (b, "j")))
+        place = sums.at("g, i, j")
+        self.nest(
+            {"g": two, "i": m, "j": n},
+            [f"{place} = {place} + {term}"],
+            {"k": depth},
+            f"{place} = T.float32(0)",
+        )
+        self.nest({"i": m, "j": n}, [f"{out.at('i, j')} = {sums.at('0, i, j')} * {sums.at('1, i, j')}"])
+        sums.store(a.value @ b.value.swapaxes(-1, -2))
+        out.store(sums.value[0] * sums.value[1])
+        self.results.append(out)
+
     def convolution(self):
         """Its result is a matrix of pixels by channels."""
         height, width, channels, n = (self.choice(x) for x in ((3, 9), (4, 7), (3, 16), (8, 24)))
@@ -400,6 +423,32 @@ class Program:
         self.nest(extents, [f"{out.at('i, j')} = {term} - {place}"])
         total.store(abs(x.value).max(axis, initial=0) if largest else x.value.sum(axis))
         out.store(x.value - np.expand_dims(total.value, axis))
+        self.results.append(out)
+
+    def by_blocks(self):
+        """Subtracts the amax of each block of a row, as a quantizer divides by it."""
+        x = self.recent()
+        m, n = x.shape
+        if not (str(n).isdigit() and n % 8 == 0):
+            return
+        size = 128 if n % 128 == 0 else 8
+        amax, out = self.output([m, Extent(n // size)], F32), self.output(x.shape, self.choice([F32, E4M3]))
+        place, term = amax.at("i, g"), f"T.abs({x.wide(f'i, g * {size} + k')})"
+        body = [f"{place} = T.max({place}, {term})"]
+        self.nest({"i": m, "g": n // size}, body, {"k": size}, f"{place} = T.float32(0)")
+        value = cast(out.dtype, f"{x.wide('i, j')} - {amax.at(f'i, j // {size}')}")
+        self.nest({"i": m, "j": n}, [f"{out.at('i, j')} = {value}"])
+        amax.store(abs(x.value).reshape(m, -1, size).max(2))
+        out.store(x.value - amax.value.repeat(size, 1))
+        self.results.append(out)
+
+    def shifted(self):
+        """Reads other elements than the one that it stores."""
+        x = self.recent()
+        (m, n), out = x.shape, self.output(x.shape, F32)
+        other = x.wide(f"{m} - 1 - i", f"(j + 1) % {n}")
+        self.nest({"i": m, "j": n}, [f"{out.at('i, j')} = {x.wide('i, j')} + {other}"])
+        out.store(x.value + np.roll(x.value[::-1], -1, 1))
         self.results.append(out)
 
     def scatter(self):

@@ -12,6 +12,7 @@ Here y' stands in for y until the part is put back.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from tvm import tirx
@@ -21,6 +22,8 @@ from ..ir.blocks import Stage, plain_stages, root_block, top_nests, with_nests
 from .effects import Effects, effects_of
 from .matmul import Matmul, describe, is_view, recognize
 from .untangle import restated, without_idle_stages
+
+_SECTION = 16  # nests
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,33 @@ def with_parts(func: tirx.PrimFunc, new: Sequence[tuple[Part, tirx.PrimFunc]]) -
         allocated += root_block(result).alloc_buffers
     flat = [nest for group in nests for nest in group]
     return without_idle_stages(with_nests(func, flat, [*dict.fromkeys(allocated)]))
+
+
+def in_sections(func: tirx.PrimFunc, schedule: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> tirx.PrimFunc:
+    """Schedules a long function a few nests at a time, since each of TVM's primitives visits all of it."""
+    effects, nests = effects_of(func), top_nests(func)
+    if len(nests) <= 2 * _SECTION or not root_block(func):
+        return schedule(func)
+    spanned = {
+        at
+        for x, stage in effects.inlinable.items()
+        for at in range(stage.index + 1, max(effects.users[x]) + 1)
+    }
+    starts = [0]
+    for at in range(len(nests)):
+        if at >= starts[-1] + _SECTION and at not in spanned:
+            starts.append(at)
+    done, allocated, attributes = [], [], dict[str, Any]()
+    for start, end in pairwise([*starts, len(nests)]):
+        used = [x for x in dict.fromkeys(find(nests[start:end], Var)) if x in effects.temporaries]
+        own = [x for x in used if all(start <= at < end for at in effects.users[x])]
+        shared = [x for x in used if x not in set(own)]
+        body = with_nests(func, nests[start:end], own).body
+        result = schedule(tirx.PrimFunc([*func.params, *shared], body, func.ret_type, func.attrs))
+        done += top_nests(result)
+        allocated += [*shared, *root_block(result).alloc_buffers]
+        attributes |= dict(result.attrs)
+    return with_nests(func, done, [*dict.fromkeys(allocated)]).with_attr(attributes)
 
 
 class _Cutter:

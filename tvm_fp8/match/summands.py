@@ -14,6 +14,7 @@ from ..ir import (
     Expr,
     Load,
     Var,
+    all_of,
     cast,
     conjuncts,
     dtype_of,
@@ -142,28 +143,35 @@ def _apply_masks(product: Product, masks: list[Expr], stage: Stage, analyzer: An
 
     where(k <= i, a[i, k] * b[j, k], 0)    ->    where(k <= i, a[i, k], 0) * b[j, k]
     """
-    bare = [*product.operands]
+    bare = product.operands
+    taken: list[list[Expr]] = [[] for _ in bare]
     exposed = [*masks, *product.block_scales]  # what is now read even where a condition fails
     for mask in masks:
         axes = [axis for axis in stage.spatial_extents if uses(mask, axis)]
         takes = [all(uses(operand, axis) for axis in axes) for operand in bare]
-        product.operands = [masked(mask, x) if y else x for x, y in zip(product.operands, takes, strict=True)]
-        others = [operand for operand, taken in zip(bare, takes, strict=True) if not taken]
+        taken = [[*own, mask] if fits else own for own, fits in zip(taken, takes, strict=True)]
         if not uses(mask, product.k):
             product.conditions.append(mask)
         elif any(takes):
-            others += product.scales
-            product.may_spoil |= any(
-                "float" in dtype_of(x) and find(x, Load) for x in others + product.block_scales
-            )
+            others = [x for x, fits in zip(bare, takes, strict=True) if not fits] + product.scales
+            floats = [x for x in others + product.block_scales if "float" in dtype_of(x)]
+            product.may_spoil |= bool(find(floats, Load))
+            exposed += product.scales
         else:
             return False
-        exposed += others
-    return all(
-        analyzer.can_prove(index >= 0) and analyzer.can_prove(index < extent)
-        for load in find(exposed, Load)
-        for index, extent in zip(load.indices, load.source.shape, strict=True)
-    )
+    pairs = [(x, all_of(own)) for x, own in zip(bare, taken, strict=True)]
+    product.operands = [x if mask is None else masked(mask, x) for x, mask in pairs]
+    partly = [pair for pair, own in zip(pairs, taken, strict=True) if len(own) < len(masks)]
+    return all(_is_in_bounds(x, given, analyzer) for x, given in [(exposed, None), *partly])
+
+
+def _is_in_bounds(exprs: Any, given: Expr | None, analyzer: Any) -> bool:
+    with analyzer.constraint_scope(tirx.const(True, "bool") if given is None else given):
+        return all(
+            analyzer.can_prove(index >= 0) and analyzer.can_prove(index < extent)
+            for load in find(exprs, Load)
+            for index, extent in zip(load.indices, load.source.shape, strict=True)
+        )
 
 
 def _analyzer_of(stage: Stage, product: Product) -> Any:

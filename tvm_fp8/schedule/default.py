@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import tvm
@@ -17,7 +18,7 @@ from ..legalize.values import formats_in
 from ..match import untangle
 from ..match.matmul import Matmul
 from ..match.normalize import normalize
-from ..match.parts import Part, parts_of, with_parts
+from ..match.parts import Part, in_sections, parts_of, with_parts
 from ..match.refusal import slow_matmuls
 from ..match.widening import widen_operands
 from . import as_written, blackwell, cpu, hopper, warp_family
@@ -111,7 +112,7 @@ def schedule_function(
         return func
     if target.kind.name != "llvm":
         func = _without_tensor_cores(func, failed, report)
-    result = schedule_remaining(as_written.serialize_collisions(func), target)
+    result = in_sections(as_written.serialize_collisions(func), partial(schedule_remaining, target=target))
     as_written.warn_of_single_threads(func, result)
     return as_written.start_empty_sums(result)
 
