@@ -305,3 +305,32 @@ def test_a_schedule_that_fails_warns_and_the_plain_one_is_right(monkeypatch):
     x = integers((5, 40), F32)
     with pytest.warns(RuntimeWarning, match="their schedule failed"):
         check(Simulated(), PROGRAMS["sum 1"].func(x.shape, F32), x, [x.sum(1)])
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("amax", ["m", 2], F32),
+        ("softmax", ["m", "n"], F16),
+        ("max 1", [3, 40016], "int8"),
+        ("norm, quantize 128", [3, 40008], BF16),
+    ],
+)
+def test_no_register_is_read_that_nothing_writes_first(name, shape, dtype):
+    """ptxas miscompiles such kernels. In PTX, each path to an arithmetic operand must define it."""
+    for kernel in tvm_fp8.assembly(PROGRAMS[name].func(shape, dtype), "sm_90a").split(".entry")[1:]:
+        defined, at_label = set(), {}
+        for line in kernel.splitlines():
+            if label := re.match(r"(\$\w+):", line):
+                arriving = [x for x in (defined, at_label.get(label[1])) if x is not None]
+                defined = set.intersection(*arriving) if arriving else None
+            elif jump := re.search(r"(@\S+)?\s*bra\S*\s+(\$\w+)", line):
+                if defined is not None:
+                    at_label[jump[2]] = at_label.get(jump[2], defined) & defined
+                defined = defined if jump[1] else None
+            elif defined is not None and (
+                parts := re.match(r"\s*\{?\s*([a-z][\w.]+)\s+(\{.*?\}|[^,]+),(.*)", line)
+            ):
+                sources = set(re.findall(r"%[fr][sd]?\d+", parts[3]))
+                assert parts[1].startswith("mov") or sources <= defined, line
+                defined = defined | set(re.findall(r"%\w+", parts[2]))

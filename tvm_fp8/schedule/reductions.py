@@ -264,8 +264,9 @@ def _split(step: Step) -> tuple[Step, Step] | None:
     first = Step(
         step.name, {**tasks, turn: length}, held, place, value, guard, (turn,), step.combine, step.start
     )
+    present = None if static(count) else part < count
     last = replace(
-        step, extents={**outer, part: count}, value=held[tuple(place)], guard=None, reduced=(part,)
+        step, extents={**outer, part: room}, value=held[tuple(place)], guard=present, reduced=(part,)
     )
     return first, last
 

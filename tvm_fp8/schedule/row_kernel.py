@@ -125,6 +125,22 @@ def _under(guards: Guards, body: Stmt) -> Stmt:
     return body
 
 
+def _has_zero_vectors(buffer: Buffer) -> bool:
+    """TVM bug: its CUDA cannot broadcast a small integer to a full access."""
+    return "int" not in str(buffer.dtype) or bits(buffer.dtype) >= 32
+
+
+def _cleared(guards: Guards, store: Any) -> list[Stmt]:
+    """What goes before a guarded store, so that no register is ever undefined.
+
+    ptxas 13.0 has dropped a guarded load in a loop, where the register had no value on the other path.
+    """
+    defines = store.buffer.scope() == "local" and not uses(store.value, store.buffer)
+    if not defines or all(guard is None for guard in guards):
+        return []
+    return [tirx.BufferStore(store.buffer, tirx.const(0, dtype_of(store.value)), store.indices)]
+
+
 class _Kernel:
     def __init__(self, fusion: Fusion, config: RowConfig, stored: Collection[Buffer]) -> None:
         self.fusion, self.config, self.stored = fusion, config, stored
@@ -253,7 +269,8 @@ class _Kernel:
         for member, total in totals.items():
             start = self._lowered(member, member.step.start)
             inside = self._inside(member, member.level) if find(start, Load) else None
-            self.body.append(when(inside, tirx.BufferStore(total, start, [0])))
+            store = tirx.BufferStore(total, start, [0])
+            self.body += [*_cleared([inside], store), when(inside, store)]
         return totals
 
     def _accumulate(self, member: Member, total: Buffer) -> None:
@@ -299,7 +316,7 @@ class _Kernel:
         store = tirx.BufferStore(result, value, [self.slot if each else 0])
         guards = [self._inside(member, member.level), guard]
         if not each:
-            self.body.append(_under(guards, store))
+            self.body += [*_cleared(guards, store), _under(guards, store)]
         elif copies:
             self.body.append(self._copy(guards, store))
         else:  # narrow floats convert in pairs. TVM's own vector code is not sound for all that a step holds
@@ -373,22 +390,29 @@ class _Kernel:
         vector, places = self.config.vector, [(store.buffer, store.indices), (load.source, load.indices)]
         whole = all(moves_vectors(*place, self.lane, vector, self.analyzer) for place in places)
         lanes = math.gcd(vector, ACCESS_BITS // max(bits(store.buffer.dtype), 8))
-        return self._over_elements(guards, store, lanes if whole and not uses(bounds, self.lane) else 1)
+        pads = not bounds or (_has_zero_vectors(store.buffer) and not uses(bounds, self.lane))
+        return self._over_elements(guards, store, lanes if whole and pads else 1)
 
-    def _over_elements(self, guards: Guards, body: Stmt, lanes: int = 1) -> Stmt:
+    def _over_elements(self, guards: Guards, store: Any, lanes: int = 1) -> Stmt:
         ragged = next((at for at, guard in enumerate(guards) if uses([guard], self.lane)), len(guards))
-        if guards[ragged:]:
-            body, lanes = _under(guards[ragged:], body), 1
+        lanes = 1 if guards[ragged:] else lanes
 
-        def over_lanes(first: Expr) -> Stmt:
-            kind = tirx.ForKind.VECTORIZED
-            return self._loop(lanes, kind, lambda lane: substitute(body, {self.lane: first * lanes + lane}))
+        def over_lanes(body: Stmt, lanes: int) -> Stmt:
+            def vector(first: Expr) -> Stmt:
+                kind = tirx.ForKind.VECTORIZED
+                return self._loop(lanes, kind, lambda x: substitute(body, {self.lane: first * lanes + x}))
 
-        vector = _under(
-            guards[:ragged], self._loop(self.config.vector // lanes, tirx.ForKind.UNROLLED, over_lanes)
-        )
+            return self._loop(self.config.vector // lanes, tirx.ForKind.UNROLLED, vector)
+
+        guarded = _under(guards[:ragged], over_lanes(_under(guards[ragged:], store), lanes))
+        zeros = lanes if _has_zero_vectors(store.buffer) else 1
+        # TVM bug: in one loop it would give the result its source's registers, and so clear those.
+        parts = [*(over_lanes(x, zeros) for x in _cleared(guards, store)), guarded]
+        return seq(*map(self._over_steps, parts))
+
+    def _over_steps(self, body: Stmt) -> Stmt:
         return self._loop(
-            self.config.steps, tirx.ForKind.UNROLLED, lambda x: substitute(vector, {self.step: x})
+            self.config.steps, tirx.ForKind.UNROLLED, lambda x: substitute(body, {self.step: x})
         )
 
     def _loop(self, extent: int, kind: Any, body: Callable[[Expr], Stmt]) -> Stmt:
