@@ -9,7 +9,7 @@ from tvm.script import tirx as T
 
 import tvm_fp8
 from tests.support.gemm_oracle import integers, product
-from tests.support.loops import CASES
+from tests.support.loops import CASES, multiply
 from tests.support.spellings import (
     E4M3,
     F32,
@@ -66,6 +66,21 @@ def test_each_matmul_gets_tensor_cores(name):
 @each_case
 def test_assembles(name, target):
     assert "mma" in tvm_fp8.assembly(CASES[name]().func, target)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_update_in_place_is_one_wgmma_kernel():
+    text = tvm_fp8.assembly(CASES["beta_times_c"]().func, "sm_90a")
+    assert "wgmma" in text and text.count(".entry") == 1
+
+
+def test_a_matmul_that_nothing_reads_is_dropped():
+    @T.prim_func(s_tir=True)
+    def main(a: A, b: B):
+        unread = T.sblock_alloc_buffer((M, N), F32)
+        multiply(a, b, unread)
+
+    assert "mma" not in tvm_fp8.assembly(main, "sm_90a")
 
 
 def test_which_axes_indices_tell_apart():

@@ -269,6 +269,13 @@ def test_a_matmul_that_rounds_its_products_warns():
         tvm_fp8.assembly(module(R.matmul, a=((N, N), E4M3), b=((N, N), E4M3)), "sm_90a")
 
 
+def test_so_does_one_that_is_left_to_dlight():
+    mod = module(R.matmul, a=((N, N), "float32"), b=((N, N), "float32"))
+    with pytest.warns(RuntimeWarning, match="gets no tensor cores.*float32 by float32") as said:
+        tvm_fp8.assembly(mod, "sm_89")
+    assert [x.warning for x in tvm_fp8.explain(mod, "sm_89")] == [str(x.message) for x in said]
+
+
 def test_a_matmul_of_halves_gets_tensor_cores():
     halves = ((N, N), "float16")
     assert "mma" in tvm_fp8.assembly(module(R.matmul, a=halves, b=halves), "sm_90a")

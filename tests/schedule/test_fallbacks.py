@@ -29,8 +29,10 @@ from tvm_fp8 import Error
 from tvm_fp8.codegen import build
 from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
 from tvm_fp8.match.matmul import ACCUMULATE
+from tvm_fp8.records import lookup
 from tvm_fp8.runtime import cache
 from tvm_fp8.schedule import TileConfig, WarpConfig, default, hopper, schedule_matmul
+from tvm_fp8.tuning.signature import Signature
 
 HOPPER = "sm_90a"
 
@@ -185,3 +187,9 @@ def test_a_kernel_for_the_cache_is_refused_since_its_warning_would_come_only_onc
     kernel = cache.Kernel(gemm_func, (GemmSpec(64, 64, "float8_e4m3fnuz", "float8_e4m3fnuz"),))
     with pytest.raises(Error, match="no instruction for float8_e4m3fnuz by float8_e4m3fnuz"):
         cache.compile_entry(kernel, tvm_fp8.target("sm_89"))
+
+
+def test_the_tuner_sees_the_function_s_own_table_of_groups():
+    function = gemm_func(GemmSpec(64, 64, grouping="contiguous", groups=2, expected_rows=8))
+    matmuls = [matmul for _, matmul in lookup.matmuls(function, tvm_fp8.target("llvm"))]
+    assert [0, 8, 16] in [x.values for x in Signature.of(function, matmuls, "llvm").arguments]

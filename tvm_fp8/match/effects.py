@@ -18,7 +18,7 @@ from ..ir.blocks import Stage, plain_stages, root_block, top_nests
 # without a bound a chain of activations would grow exponentially.
 MOST_INLINED = 160
 
-_PURE = 1  # TVM's `CallEffectKind::kPure`
+_PURE = (0, 1)  # TVM's `CallEffectKind`: an annotation, and a pure function
 _MOST_MIXED_AXES = 4  # in one index
 
 
@@ -170,7 +170,7 @@ class Effects:
 def has_effects(node: Any) -> bool:
     """Whether it calls something whose order may matter, or that reaches memory by a pointer."""
     return any(
-        not op_name(x) or not isinstance(x.ty, PrimType) or x.op.get_attr("TCallEffectKind") > _PURE
+        not op_name(x) or not isinstance(x.ty, PrimType) or x.op.get_attr("TCallEffectKind") not in _PURE
         for x in find(node, Call)
     )
 

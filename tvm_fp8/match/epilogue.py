@@ -26,6 +26,7 @@ class Epilogue:
     gate: Stage | None = None
     amax: Stage | None = None  # the maximum over each block
     followers: tuple[Stage, ...] = ()  # what is computed from the maxima: scales, and quantized values
+    updates: bool = False  # it reads the elements that it replaces
 
     @property
     def stages(self) -> list[Stage]:
@@ -36,8 +37,9 @@ def recognize_epilogue(effects: Effects, first: Stage, total: Stage) -> Epilogue
     """`first` multiplies, and `total` ends the sum. The kernel runs in the place of `total`."""
     elementwise, upright = _elementwise(effects, first, total)
     last = elementwise[-1] if elementwise else total
-    if last.guard is not None or not upright:
-        return Epilogue(elementwise)
+    plain = Epilogue(elementwise, updates=last.output in effects.sources(last))
+    if last.guard is not None or plain.updates or not upright:
+        return plain
     gate = _gate(effects, last)
     source = gate or last
     amax, followers = _quantizer(effects, source) if len(source.output.shape) == 2 else (None, ())
@@ -46,9 +48,9 @@ def recognize_epilogue(effects: Effects, first: Stage, total: Stage) -> Epilogue
     for stage in whole.stages[len(elementwise) :]:
         others = [x for x in members if x is not stage]
         if stage is not amax and any(effects.may_alias(stage.output, x) for x in effects.sources(stage)):
-            return Epilogue(elementwise)
+            return plain
         if not (_can_join(effects, stage, total, members) and _is_apart(effects, stage, others)):
-            return Epilogue(elementwise)
+            return plain
     return whole
 
 

@@ -40,7 +40,7 @@ def normalize(func: tirx.PrimFunc) -> tirx.PrimFunc:
         if (rewritten := _rewrite_one(result)) is None:
             break
         result = rewritten
-    result = untangle.one_writer_each(result)
+    result = untangle.without_idle_stages(untangle.one_writer_each(result))
     return func if _is_same(result, func) else result
 
 

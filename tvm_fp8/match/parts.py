@@ -33,6 +33,10 @@ class Part:
     original: Matmul  # of the whole function
     stand_ins: dict[Buffer, Buffer]  # what each stands for
 
+    def with_true_names(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        """What has become of the part, with no stand-ins in its body."""
+        return func.with_body(_renamed(func.body, self.stand_ins))
+
 
 def parts_of(func: tirx.PrimFunc) -> list[Part]:
     """One for each matmul that has no schedule yet, in their order."""
@@ -53,7 +57,7 @@ def with_parts(func: tirx.PrimFunc, new: Sequence[tuple[Part, tirx.PrimFunc]]) -
     for part, result in new:
         for stage in part.original.stages:
             nests[stage.index] = []
-        nests[part.original.total.index] = _renamed(top_nests(result), part.stand_ins)
+        nests[part.original.total.index] = top_nests(part.with_true_names(result))
         allocated += root_block(result).alloc_buffers
     flat = [nest for group in nests for nest in group]
     return without_idle_stages(with_nests(func, flat, [*dict.fromkeys(allocated)]))

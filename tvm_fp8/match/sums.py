@@ -15,7 +15,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import tirx
 
@@ -26,6 +25,7 @@ from ..ir import (
     Stmt,
     Var,
     all_of,
+    bits,
     cast,
     ceil_div,
     conjuncts,
@@ -99,7 +99,7 @@ def is_tileable(depth: Expr) -> bool:
 
 def exact_depth(*dtypes: str) -> int:
     """No sum of this many products of such integers leaves int32."""
-    return (2**31 - 1) // math.prod(max(np.iinfo(x).max, -np.iinfo(x).min) for x in dtypes)
+    return (2**31 - 1) // math.prod(2 ** bits(x) - 1 if "uint" in x else 2 ** (bits(x) - 1) for x in dtypes)
 
 
 class _Builder:

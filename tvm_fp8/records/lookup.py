@@ -14,6 +14,7 @@ from tvm.target import Target
 from ..errors import Error
 from ..ir import static
 from ..match.matmul import Matmul, recognize
+from ..match.refusal import slow_matmuls
 from ..schedule.buckets import bucket, step
 from ..schedule.default import Fallback, family_for, prepared, schedule_function
 from ..schedule.family import Family
@@ -95,8 +96,6 @@ def schedule(
         if chosen.source == "trace":
             raise Error(f"the function's config is of no use, since {fallback.reason}")
         choices[at : at + 1] = [Choice(chosen.problem, "fallback", fallback.config, str(fallback))]
-        if _watching.get() is None:
-            fallback.warn()
 
     scheduled = schedule_function(annotations.erase(func), target, choose, report)
     if unused:
@@ -104,9 +103,22 @@ def schedule(
             f"the function was tuned as `{unused.pop()}`, and has no such matmul on {machine(target)}: "
             "compile it for the target that it was tuned for, or compile the plain function"
         )
-    if choices and (decisions := _watching.get()) is not None:
-        decisions.append((func, choices))
+    _announce(func, choices)
     return scheduled, choices
+
+
+def announce_slow_matmuls(func: tirx.PrimFunc) -> None:
+    """Of a function that a GPU gets from another scheduler."""
+    slow = [Fallback(x.name, None, x.obstacle) for x in slow_matmuls(func)]
+    _announce(func, [Choice(x.block, "fallback", None, str(x)) for x in slow])
+
+
+def _announce(func: tirx.PrimFunc, choices: list[Choice]) -> None:
+    if (decisions := _watching.get()) is None:
+        for message in filter(None, (choice.warning for choice in choices)):
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    elif choices:
+        decisions.append((func, choices))
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.ExpandConfigs")

@@ -35,9 +35,10 @@ class DlightRule(dlight.ScheduleRule):
     def apply(self, func: tirx.PrimFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
         matmul = recognize(normalize(func))
         if not (matmul and min(tvm.DataType(x.dtype).bits for x in (matmul.a, matmul.b)) <= 16):
-            if not formats_in(func):
-                return None
-            if target.kind.name != "llvm" and _needs_dlight(func) and not slow_matmuls(func):
+            on_gpu = target.kind.name != "llvm"
+            if not formats_in(func) or (on_gpu and _needs_dlight(func) and not slow_matmuls(func)):
+                if on_gpu:
+                    lookup.announce_slow_matmuls(func)
                 return None
         (done,) = tir.scheduled_with_choices(func, target, self._sources)[0].functions.values()
         symbol = func.attrs.get("global_symbol")

@@ -50,7 +50,8 @@ class Fallback:
     number: int | None = None  # among the matmuls that a config was chosen for, if it is one
 
     def __str__(self) -> str:
-        instead = "runs as plain, slow loops" if self.config is None else f"falls back to {self.config}"
+        plain = "gets no tensor cores" if self.number is None else "runs as plain, slow loops"
+        instead = plain if self.config is None else f"falls back to {self.config}"
         return f'the matmul "{self.block}" {instead}, since {self.reason}'
 
     def warn(self) -> None:
@@ -130,7 +131,7 @@ def _schedule_part(
 ) -> _Outcome:
     """With the first config that works."""
     for family in (x for x in families if x.accepts(part.matmul, target)):
-        for config in _with_fewer_stages((by_heuristic if reason else choose)(family, part.matmul, target)):
+        for config in _with_fewer_stages((by_heuristic if reason else choose)(family, part.original, target)):
             try:
                 return _Outcome(reason, family, config, _applied(part, family, config, target))
             except Exception as error:  # TVM's own are of many classes
@@ -149,7 +150,7 @@ def _applied(part: Part, family: Family, config: Any, target: Target) -> tirx.Pr
     family.apply(sch, part.matmul, config, target)
     (result,) = sch.mod.functions.values()
     if _trying_out.get():
-        alone = schedule_remaining(result, target).with_attr("global_symbol", "main")
+        alone = schedule_remaining(part.with_true_names(result), target).with_attr("global_symbol", "main")
         build.assembly(tvm.IRModule({"main": alone}), target)
     return result
 

@@ -63,8 +63,8 @@ def why_unfit(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> str
         return f"a cluster has up to {MOST_CLUSTER} blocks, and serves either `cluster` or `split_k`"
     if has_ragged_parts(matmul, config) and not (static(matmul.k) and _only_multiplies(matmul.scaled_term)):
         return "with these block scales, split_k must divide the number of blocks of K"
-    if config.preload and (config.split_k > 1 or matmul.epilogue.gate):
-        return "`preload` goes with neither split-K nor a gate"
+    if config.preload and (config.split_k > 1 or matmul.epilogue.gate or matmul.epilogue.updates):
+        return "`preload` goes with neither split-K, a gate nor an update in place"
     if config.n_repeats > 1 and (config.split_k > 1 or config.swap or matmul.epilogue.amax):
         return "`n_repeats` goes with neither swap, split-K nor a fused quantizer"
     if config.ping_pong and (config.warpgroups > 1 or config.split_k > 1 or promotes(matmul, row)):
