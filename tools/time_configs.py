@@ -144,7 +144,7 @@ def weights(seed, modes):
     for mode in itertools.cycle(modes):
         ((_, n, k),) = random_shapes(draw.getrandbits(32), 1)
         counts = [round(math.exp(draw.uniform(math.log(low), math.log(high)))) for low, high in ROW_RANGES]
-        yield mode, n, k, [m for m in counts if m * n * k < 3e11]
+        yield mode, n, k, [m for m in counts if m * n * k < 2e12]
 
 
 def run(path, label, problems, seconds, each=8):

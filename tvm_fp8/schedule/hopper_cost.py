@@ -59,7 +59,7 @@ class Weights:
     per_byte_read: float = 0.00109
     per_byte_fetched: float = 0.000313
     per_byte_read_again: float = 5.24e-05
-    kept_in_l2: float = 2.28e+07  # bytes: each half of the cache holds its own copy of what all blocks read
+    kept_in_l2: float = 2.28e07  # bytes: each half of the cache holds its own copy of what all blocks read
     per_promoted: float = 1.53e-05
     idle_credit: float = 0.0897  # the share of idle multiprocessors' time that comes back
     # The epilogue.
@@ -131,7 +131,7 @@ def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: We
     rounds = np.maximum(1, blocks / room + 0.5) if matmul.grouped else np.ceil(blocks / room)
     active = np.minimum(blocks, room)
     steps = ceil_div(matmul.depth, k_tile(matmul, any_row(matmul)) * config.split_k)
-    loop = steps * _step(matmul, config, active, w)
+    loop = steps * _step(matmul, config, active, rounds, w)
     loop *= 1 - w.idle_credit * (1 - blocks / (rounds * multiprocessors))
     finish = _epilogue(matmul, config, w)
     between = np.where(config.ping_pong, np.maximum(w.hand_over, (finish - loop) / 2), finish)
@@ -182,7 +182,7 @@ def _read_again(matmul: Matmul, config: TileConfig, clusters: Any, w: Weights) -
     return again * _depth(matmul) * (matmul.batches // matmul.parts)
 
 
-def _step(matmul: Matmul, config: TileConfig, active: Any, w: Weights) -> Any:
+def _step(matmul: Matmul, config: TileConfig, active: Any, rounds: Any, w: Weights) -> Any:
     """One K tile."""
     rows, columns, line = config.rows(wgmma.M), config.columns * matmul.parts, _line(matmul)
     fragments = config.m_repeats * config.n_repeats * matmul.parts
@@ -214,7 +214,7 @@ def _step(matmul: Matmul, config: TileConfig, active: Any, w: Weights) -> Any:
     )
     limit *= (1 + w.shallow * (config.stages < 4)) * w.swapped**config.swap
     limit *= np.array([w.ping_pong, w.one_warpgroup, 1, w.three_warpgroups])[
-        config.warpgroups - config.ping_pong
+        config.warpgroups - config.ping_pong * (rounds > 1)
     ]
     clusters = np.array([[1, 1], [w.pairs_down, w.pairs_across], [w.fours_down, w.fours_across]])
     limit *= clusters[np.minimum(config.cluster // 2, 2), config.across * 1]
@@ -242,7 +242,7 @@ def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
     width = groups // owners  # a panel has 8, 4, 2 or 1 of these groups of columns
     panels = (width // 8 + width // 4 % 2 + width // 2 % 2 + width % 2) * config.m_repeats * config.n_repeats
     received = outputs / owners * config.split_k
-    exchange = w.exchange + w.per_exchanged * outputs + w.per_received * received
+    exchange = w.exchange + w.per_exchanged * outputs * (1 - 1 / config.split_k) + w.per_received * received
     exchange += w.overlay * budget.is_overlaid(4 * received)
     stores = w.per_panel * panels * (1 - scattered) + each * outputs / owners
     return w.tile + stores + exchange * (config.split_k > 1)

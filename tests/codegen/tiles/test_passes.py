@@ -145,7 +145,7 @@ def test_only_the_promotion_lies_between_a_rotated_loops_mmas():
 
 def test_only_prefetches_precede_the_wait_for_the_previous_kernel():
     kernel = after("MakePersistent", "fast")
-    assert steps(role(kernel, "setup")) == "prefetch_tile barrier_init"
+    assert steps(role(kernel, "prefetch")) == "prefetch_tile"
     assert steps(role(kernel, "load")).startswith("wait_for_grid start_next_grid wait")
     assert all(steps(role(kernel, name)).startswith("wait_for_grid") for name in ("fetch", "compute"))
 

@@ -31,6 +31,7 @@ from .kernel import (
     FETCH,
     ISSUE,
     LOAD,
+    PREFETCH,
     PRELOAD,
     SETUP,
     WARP,
@@ -88,12 +89,9 @@ def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
     roles = {role_of(stmt): _instructions(stmt.body, rules, emitter) for stmt in statements(grid.body)}
 
     loader = kernel.warpgroups * kernel.warps  # the producers' warps follow those that compute
-    setup = [
-        *(ptx("prefetch.tensormap", address) for address in emitter.maps.addresses()),
-        roles[SETUP],
-        ptx("fence.mbarrier_init.release.cluster"),
-        ptx("fence.proxy.async.shared::cta"),
-    ]
+    # A fence waits for its thread's prefetches, so another thread starts those.
+    prefetch = [*(ptx("prefetch.tensormap", x) for x in emitter.maps.addresses()), roles.get(PREFETCH, seq())]
+    setup = [roles[SETUP], ptx("fence.mbarrier_init.release.cluster"), ptx("fence.proxy.async.shared::cta")]
     fetch = when(warp == loader + 1, roles[FETCH], ptx("cp.async.wait_all")) if FETCH in roles else None
     producers = tirx.IfThenElse(warp == loader, when(elected(), roles[LOAD]), fetch)
     if PRELOAD in roles:
@@ -122,7 +120,8 @@ def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
         tirx.Bind(kernel.warpgroup, cast("int32", 0) if ISSUE in roles else warp >> 2),
         tirx.Bind(kernel.thread, thread % kernel.threads),
         tirx.Bind(grid.loop_var, block // kernel.cluster),
-        when(warp == loader, when(elected(), *setup)),
+        when(warp == 0, when(elected(), *setup)),
+        when(warp == loader, when(elected(), *prefetch)),
         *start,
         tirx.IfThenElse(warp >= loader, producers, consumers),
         *end,

@@ -4,6 +4,7 @@ A local buffer that is written at `[rank]` and read at other ranks is exchanged.
 `t` of the tile's columns, and reads every block's part of it from its own shared memory, in rank order.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from tvm import tirx
@@ -80,16 +81,24 @@ class Exchange:
             sends += [ops.Release(self.ready[0], k.cluster), ops.Wait(self.ready[0], 0)]
         owners = 0
         for own, inbox in self.inboxes.items():
-            groups = int(inbox.shape[2])
-            owners = int(own.shape[0]) // (groups * GROUP_VALUES)
-
-            def send(at: Expr, own: Buffer = own, inbox: Buffer = inbox, groups: int = groups) -> Expr:
-                slot = inbox[k.rank, k.warpgroup, at % groups, k.thread, 0]
-                return ops.Send(slot, at // groups, barrier, own[at * GROUP_VALUES])
-
-            sends.append(unrolled("group", owners * groups, send))
-        announce = when(tirx.all(k.warpgroup == 0, k.thread == 0), ops.Expect(barrier, self.size))
+            owners = int(own.shape[0]) // (int(inbox.shape[2]) * GROUP_VALUES)
+            sends += [self._send(own, inbox, owner) for owner in range(owners)]
+        announce = when(
+            tirx.all(k.warpgroup == 0, k.thread == 0),
+            ops.Expect(barrier, self.size // k.cluster * (k.cluster - 1)),
+        )
         return seq(*sends, when(k.rank < owners, announce, ops.Wait(barrier, 0)))
+
+    def _send(self, own: Buffer, inbox: Buffer, owner: int) -> Stmt:
+        """The network between blocks is slow, so a thread stores its own block's slice directly."""
+        k, groups = self.kernel, int(inbox.shape[2])
+
+        def send(group: Expr) -> ops.Send:
+            slot = inbox[k.rank, k.warpgroup, group, k.thread, 0]
+            return ops.Send(slot, owner, self.barrier[0], own[(owner * groups + group) * GROUP_VALUES])
+
+        kept = unrolled("group", groups, lambda group: replace(send(group), rank=None, barrier=None))
+        return tirx.IfThenElse(k.rank == owner, kept, unrolled("group", groups, send))
 
 
 def _is(index: Expr, var: Any) -> bool:

@@ -28,6 +28,7 @@ GROUP_VALUES = 4
 
 # Roles: which warps run a statement. Unmarked statements belong to the warpgroups that compute.
 SETUP = "setup"  # one thread, before the others start
+PREFETCH = "prefetch"  # the thread that loads, meanwhile
 LOAD = "load"  # one thread: tensor copies
 FETCH = "fetch"  # one warp: small copies
 PRELOAD = "preload"  # one thread: tensor copies of the matrices that the epilogue reads

@@ -138,7 +138,7 @@ class DrainStores(Step):
 
 @dataclass
 class Send(Step):
-    """Four registers, to the shared memory of another block of the cluster."""
+    """Four registers, to the shared memory of another block of the cluster, or with no `rank` of this one."""
 
     to: Written
     rank: Expr

@@ -190,12 +190,14 @@ class Emitter:
 
     def send(self, step: ops.Send) -> Stmt:
         piece, (first,) = step.registers.source, step.registers.indices
+        values = [piece[first + at] for at in range(GROUP_VALUES)]
+        if step.rank is None:
+            return seq(ptx(f"st.shared.v4.{_word_type(piece)}", self.at(step.to), *values))
         maps = [
             ptx("mapa.shared::cluster.u32", self.remote[at], self.at(x), u32(step.rank))
             for at, x in enumerate((step.to, step.barrier))
         ]
         text = f"st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.{_word_type(piece)}"
-        values = [piece[first + at] for at in range(GROUP_VALUES)]
         return seq(*maps, ptx(text, self.remote[0], *values, self.remote[1]))
 
     def store_panel(self, step: ops.StorePanel) -> Stmt:

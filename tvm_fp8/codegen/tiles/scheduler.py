@@ -1,6 +1,6 @@
 """The tile scheduler: which tiles each cluster of a persistent grid computes, and in what order."""
 
-from functools import reduce
+from functools import partial, reduce
 from operator import mul
 from typing import Any
 
@@ -9,7 +9,7 @@ from tvm import tirx
 
 from ...ir import Buffer, Expr, Stmt, cast, find, like, seq, statements, static, uses
 from . import budget, marks, ops
-from .kernel import LOAD, SETUP, Kernel, in_role, registers, rewrite_loops, role_of, serial
+from .kernel import LOAD, PREFETCH, SETUP, Kernel, in_role, registers, rewrite_loops, role_of, serial
 
 
 def make_persistent(kernel: Kernel) -> Kernel:
@@ -18,18 +18,22 @@ def make_persistent(kernel: Kernel) -> Kernel:
     Its launch also overlaps the end of the previous kernel: each role waits for that only when it must.
 
         load:                           for cluster in grid:
-          for tile:                ->     load:; wait_for_grid(); start_next_grid()
-            load_tile(a, k_full)            while tiles are left:; load_tile(a, k_full)
+          for tile:                ->     load:; while tiles are left:
+            load_tile(a, k_full)            wait_for_grid(); start_next_grid(); load_tile(a, k_full)
     """
     scheduler = TileScheduler(kernel)
-    prefetch, roles = scheduler.prefetch(), []
+    prefetch = scheduler.prefetch()
+    roles = [in_role(PREFETCH, *prefetch)] if prefetch else []
     for stmt in statements(kernel.body):
-        role = role_of(stmt)
-        start: list[Any] = prefetch if role == SETUP else [ops.WaitForGrid()]
+        role, body = role_of(stmt), ops.PrefetchTile.rewrite(stmt.body, lambda _: seq())
+        start: list[Any] = [] if role == SETUP else [ops.WaitForGrid()]
         if role == LOAD:
             start.append(ops.StartNextGrid())
-        body = ops.PrefetchTile.rewrite(stmt.body, lambda _: seq())
-        roles.append(in_role(role, *start, rewrite_loops(body, marks.TILE, scheduler.loop)))
+        # The loading thread finds its tile first, unless that takes reading a group's bounds.
+        early, late = ([], start) if role == LOAD and not scheduler.bounds else (start, [])
+        roles.append(
+            in_role(role, *early, rewrite_loops(body, marks.TILE, partial(scheduler.loop, start=late)))
+        )
     return kernel.changed(
         serial(scheduler.cluster, scheduler.clusters, seq(*roles), {marks.GRID: 1}), scheduler.cells
     )
@@ -49,7 +53,7 @@ class TileScheduler:
         resident = budget.resident_clusters(kernel.multiprocessors, kernel.cluster)
         self.clusters = tvm.sym.Analyzer().simplify(most if kernel.split_k else tirx.min(most, resident))
 
-    def loop(self, outer: Any) -> Stmt:
+    def loop(self, outer: Any, start: list[Any]) -> Stmt:
         """Tiles are numbered across groups. Where data sizes the groups, each is counted as it is reached."""
         loops = [outer]
         while marks.has(inner := statements(loops[-1].body)[-1], marks.TILE):
@@ -58,7 +62,7 @@ class TileScheduler:
         flat = loops[1:] if binds else loops
         count, tile = _count([x.extent for x in flat]), self.cell("tile")
         step = tirx.BufferStore(tile, tile[0] + self.clusters, [0])
-        body = tirx.While(tile[0] < count, seq(*self.place(flat, tile[0]), loops[-1].body, step))
+        body = tirx.While(tile[0] < count, seq(*self.place(flat, tile[0]), *start, loops[-1].body, step))
         if binds:
             body = serial(
                 outer.loop_var, outer.extent, seq(*binds, body, tirx.BufferStore(tile, tile[0] - count, [0]))
