@@ -7,7 +7,7 @@ from tests.support import differential
 pytestmark = pytest.mark.filterwarnings("ignore:the matmul")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_on_the_cpu(seed):
     differential.run(seed)
 

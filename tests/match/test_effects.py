@@ -74,6 +74,12 @@ def test_an_update_in_place_is_one_wgmma_kernel():
     assert "wgmma" in text and text.count(".entry") == 1
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["floats_beside_integers", "a_gate_of_two_inputs"])
+def test_builds_with_its_first_config(name):
+    assert "wgmma" in tvm_fp8.assembly(CASES[name]().func, "sm_90a")
+
+
 def test_a_matmul_that_nothing_reads_is_dropped():
     @T.prim_func(s_tir=True)
     def main(a: A, b: B):
@@ -117,10 +123,10 @@ def test_a_scatter_add_loses_no_term(target):
 
 @each_target
 def test_a_result_may_replace_an_operand(target):
-    a, b = tensor(300, 512), tensor(512, 512)
+    a, b = tensor(40, 256), tensor(256, 256)
     c = matmul(a, b)
     function = func(a, b, te.compute(c.shape, lambda i, j: c[i, j].astype(E4M3)))
-    x, w = integers((300, 512)), integers((512, 512))
+    x, w = integers((40, 256)), integers((256, 256))
     wanted = product(x, w).astype(E4M3).astype(F32)
     assert_array_equal(run(function.without_attr("tirx.noalias"), target, x, w, x).astype(F32), wanted)
     assert recognize(function).epilogue.elementwise

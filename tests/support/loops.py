@@ -308,3 +308,32 @@ def an_amax_down_the_rows_of_the_sums():
 @case
 def halves_summed_in_half():
     return of_term(lambda a, b, i, j, k: a[i, k] * b[j, k], dtypes=("float16", "float16"))
+
+
+@case
+def gathered_block_scales():
+    def meaning(a, b, chosen, s, _):
+        return plain(a, b * blocks(s[chosen.astype(int)], b.shape, (1, 128)))
+
+    return of_term(
+        lambda a, b, chosen, s, i, j, k: f32(a[i, k]) * f32(b[j, k]) * s[chosen[j].astype("int32"), k // 128],
+        meaning,
+        ((M, K), (N, K), (N,), (3, 3)),
+        (E4M3, E4M3, "uint8"),
+    )
+
+
+@case
+def floats_beside_integers():
+    a, b, x, w = tensor(M, K), tensor(N, K), tensor(M, K, dtype="int8"), tensor(N, K, dtype="int8")
+    return Spelling(
+        func(a, b, x, w, matmul(a, b), matmul(x, w)), lambda a, b, x, w, *_: (plain(a, b), plain(x, w))
+    )
+
+
+@case
+def a_gate_of_two_inputs():
+    a, b = tensor(2, te.var("m"), K), tensor(2, N, K)
+    c = summed((*a.shape[:2], N), K, lambda g, i, j, k: f32(a[g, i, k]) * f32(b[g, j, k]))
+    out = te.compute(c.shape[1:], lambda i, j: c[0, i, j] * c[1, i, j])
+    return Spelling(func(a, b, out), lambda a, b, _: plain(a, b).prod(0))

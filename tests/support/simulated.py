@@ -139,7 +139,7 @@ class Simulation:
     def plainer(self, s):
         """It knows one spelling of a tensor map, and no inline CUDA."""
         name, args = op_name(s), list(getattr(s.value, "args", ()))
-        if name == "tirx.cuda.func_call" and args[0].value == "fp8_pin":
+        if name == "tirx.cuda.func_call" and args[0].value.startswith("fp8_pin"):
             return seq()
         if name != "tirx.tensormap_encode_tiled":
             return s

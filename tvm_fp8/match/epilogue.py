@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..ir import static, uses
+from ..ir import Load, find, static, uses
 from ..ir.blocks import Stage, is_temporary
 from .effects import Effects, is_injective
 
@@ -40,7 +40,9 @@ def recognize_epilogue(effects: Effects, first: Stage, total: Stage) -> Epilogue
     plain = Epilogue(elementwise, updates=last.output in effects.sources(last))
     if last.guard is not None or plain.updates or not upright:
         return plain
-    gate = _gate(effects, last)
+    part, row = first.store.indices[0], first.store.indices[-2]
+    shares_a = not any(uses(x, part) and uses(x, row) for x in find(first.store.value.b, Load))
+    gate = _gate(effects, last) if shares_a else None  # a stage has room for both parts of B alone
     source = gate or last
     amax, followers = _quantizer(effects, source) if len(source.output.shape) == 2 else (None, ())
     whole = Epilogue(elementwise, int(last.output.shape[0]) if gate else 1, gate, amax, followers)
@@ -72,6 +74,8 @@ def _elementwise(effects: Effects, first: Stage, total: Stage) -> tuple[tuple[St
         steered = uses([stage.guard, stage.store.indices], *orders)  # the sums would decide what is stored
         if not whole or steered or any(other != axes[0] for other in axes):
             break
+        if first is not total and not _has_edges(stage, shape[-2:]):
+            break
         if not (_can_join(effects, stage, total, members) and _is_apart(effects, stage, [first, total])):
             break
         members.append(stage)
@@ -81,6 +85,12 @@ def _elementwise(effects: Effects, first: Stage, total: Stage) -> tuple[tuple[St
             break
         orders[stage.output] = [axes[0][v] for v in stage.store.indices]
     return tuple(members[2:best]), upright
+
+
+def _has_edges(stage: Stage, extents: list[Any]) -> bool:
+    """Scaled sums are not padded, so a tile kernel needs their M and N to be extents of its output."""
+    equal = tvm.sym.Analyzer().can_prove_equal
+    return all(any(equal(extent, size) for size in stage.output.shape) for extent in extents)
 
 
 def _can_join(effects: Effects, stage: Stage, total: Stage, members: list[Stage]) -> bool:

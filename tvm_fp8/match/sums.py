@@ -30,6 +30,7 @@ from ..ir import (
     ceil_div,
     conjuncts,
     dtype_of,
+    find,
     is_zero,
     like,
     seq,
@@ -177,11 +178,18 @@ class _Builder:
             cast(self.wide, summands.by_block(x, self.k, block, within, size)) for x in product.block_scales
         ]
         if not never_empty:
-            scales = [self._by_block(summands.masked(product.depth > 0, x), block) for x in scales]
+            scales = [summands.masked(product.depth > 0, x) for x in scales]
+        scales = [self._by_block(x, block) if not never_empty or self._gathers(x) else x for x in scales]
         scale = functools.reduce(tirx.Mul, scales or [cast(self.wide, 1)])
         return block, tirx.Mul(cast(self.wide, partial), scale)
 
+    def _gathers(self, scale: Expr) -> bool:
+        """Whether data says where each row's scale lies, so that no box of the buffer holds a tile's."""
+        tables = find([load.indices for load in find(substitute(scale, self.of_new), Load)], Load)
+        return uses(tables, self.row, self.column)
+
     def _by_block(self, scale: Expr, block: Any) -> Expr:
+        """The scale as a view, which a schedule can stage."""
         scale = substitute(scale, self.of_new)
         axes = [x for x in (*self.batch, block, self.row, self.column) if x is block or uses(scale, x)]
         return self._define(f"{self.name}_scale", axes, scale)

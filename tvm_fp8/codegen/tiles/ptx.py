@@ -21,7 +21,7 @@ _LOW_WORD = 0xFFFFFFFF
 _WORD = 4  # bytes
 
 # TVM bug: T.cuda.wgmma.noop_barrier takes its register by value, so it pins a copy.
-_PIN = """__device__ __forceinline__ void fp8_pin({kind}* r) {{
+_PIN = """__device__ __forceinline__ void fp8_pin_{kind}({kind}* r) {{
   asm volatile("" : "+{constraint}"(*r) :: "memory");
 }}
 """
@@ -234,7 +234,7 @@ def _word_type(buffer: Buffer) -> str:
 def _pin(step: ops.Pin) -> Expr:
     kind, constraint = ("float", "f") if _word_type(step.register.source) == "f32" else ("int", "r")
     source = _PIN.format(kind=kind, constraint=constraint)
-    return T.cuda.func_call("fp8_pin", T.address_of(step.register), source_code=source)
+    return T.cuda.func_call(f"fp8_pin_{kind}", T.address_of(step.register), source_code=source)
 
 
 class _Panel:
