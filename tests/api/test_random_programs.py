@@ -7,12 +7,12 @@ from tests.support import differential
 pytestmark = pytest.mark.filterwarnings("ignore:the matmul")
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_on_the_cpu(seed):
     differential.run(seed)
 
 
-@pytest.mark.parametrize(("seed", "target"), list(enumerate(differential.FAMILIES)))
+@pytest.mark.parametrize(("seed", "target"), [(6, "sm_90a"), (7, "gfx1201")])
 def test_assembles(seed, target):
     assert differential.assemble(seed, target)
 

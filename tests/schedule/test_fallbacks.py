@@ -52,7 +52,7 @@ def _bare_loops(a: A, b: B, c: C):
 
 
 def _scales_of_16(a, b, s, i, j, k):
-    return f32(a[i, k]) * f32(b[j, k]) * s[j, k // 16]
+    return f32(a[i, k]) * s[i, k // 16] * f32(b[j, k]) * s[j, k // 16]
 
 
 SLOW = {
@@ -68,7 +68,7 @@ SLOW = {
     ),
     "with a scale every 16 of K": lambda: of_term(
         _scales_of_16,
-        lambda a, b, s, _: a @ (b * s.repeat(16, 1)).T,
+        lambda a, b, s, _: a * s[:M].repeat(16, 1) @ (b * s.repeat(16, 1)).T,
         ((M, K), (N, K), (N, K // 16)),
         (F32, E4M3),
     ),

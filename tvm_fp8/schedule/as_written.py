@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from ..ir import Stmt, Var, find, like, rewrite, seq, static, substitute, uses, when
+from ..ir import Load, Stmt, Var, dtype_of, find, like, rewrite, seq, static, substitute, uses, when
 from ..ir.blocks import Stage, make_nest, make_serial_nest, plain_stages, top_nests
 from ..match import untangle
 from ..match.effects import distinct_axes
@@ -31,12 +31,8 @@ def serialize_collisions(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _serial(stage: Stage, apart: list[Any]) -> Stmt:
-    axis_of = {
-        x: y.var
-        for x, y in zip(
-            find(stage.nest, s_tir.SBlockRealize)[0].iter_values, stage.block.iter_vars, strict=True
-        )
-    }
+    (realize,) = find(stage.nest, s_tir.SBlockRealize)
+    axis_of = dict(zip(realize.iter_values, stage.axes, strict=True))
     body = stage.block.body
     for loop in find(stage.nest, tirx.For):  # the innermost first
         if not uses(apart, axis := axis_of[loop.loop_var]):
@@ -52,14 +48,11 @@ def as_one_sum(matmul: Matmul) -> dict[Stage, list[Stmt]]:
     if product is total:
         return {}
     term = summand(total)
-    (load,) = {x.source: x for x in total.loads(product.output)}.values()
-    if len(total.loads(product.output)) > 1 or not _is_factor(load, term):
+    load, *others = total.loads(product.output)
+    if others or not _is_factor(load, term):
         return {}
     inner = substitute(summand(product), dict(zip(product.store.indices, load.indices, strict=True)))
-    value = tirx.Add(
-        total.store.value.a,
-        rewrite(term, type(load), lambda x: inner if x.source.same_as(load.source) else x),
-    )
+    value = rewrite(total.store.value, Load, lambda x: inner if x.source.same_as(product.output) else x)
     spatial, summed = [*total.spatial_extents], [*total.reduction_axes, *product.reduction_axes]
     store = tirx.BufferStore(total.output, value, total.store.indices)
     nest = make_nest(
@@ -74,11 +67,9 @@ def as_one_sum(matmul: Matmul) -> dict[Stage, list[Stmt]]:
 def _is_factor(load: Any, term: Any) -> bool:
     if isinstance(term, tirx.Mul):
         return _is_factor(load, term.a) or _is_factor(load, term.b)
-    return (
-        _is_factor(load, term.value)
-        if isinstance(term, tirx.Cast) and "float" in str(term.ty.dtype)
-        else term.same_as(load)
-    )
+    if isinstance(term, tirx.Cast) and "float" in dtype_of(term):
+        return _is_factor(load, term.value)
+    return bool(term.same_as(load))
 
 
 def start_empty_sums(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -126,7 +117,7 @@ def warn_of_single_threads(before: tirx.PrimFunc, after: tirx.PrimFunc) -> None:
     }
     for nest in top_nests(after):
         threads = find(nest, tirx.For, lambda loop: loop.kind == tirx.ForKind.THREAD_BINDING)
-        if len(threads) == 1 and static(nest.extent) == 1 and threads[0].loop_var not in known:
+        if len(threads) == 1 and static(threads[0].extent) == 1 and threads[0].loop_var not in known:
             extents = [static(loop.extent) for loop in find(nest, tirx.For)]
             if None in extents or math.prod(filter(None, extents)) > _MOST_SERIAL_TURNS:
                 name = find(nest, tirx.BufferStore)[-1].buffer.name

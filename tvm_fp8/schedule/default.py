@@ -162,10 +162,12 @@ def _without_tensor_cores(
     if not slow_matmuls(func):
         return func
     func = untangle.attach_inits(untangle.untangle(func))
+    matmuls = [part.original for part in parts_of(func)]
+    silent = failed | {x.total.output for x in matmuls if x.scale_block}  # two scales look like a product too
     for slow in slow_matmuls(func):
         if func.attrs.get(CACHED) and formats_in(func):
             raise Error(f"this FP8 matmul cannot use tensor cores: {slow.obstacle}")
-        if slow.output not in failed:
+        if slow.output not in silent:
             report(Fallback(slow.name, None, slow.obstacle))
-    new = [as_written.as_one_sum(part.original) for part in parts_of(func)]
+    new = [*map(as_written.as_one_sum, matmuls)]
     return untangle.with_stages(func, {x: y for each in new for x, y in each.items()}) if any(new) else func
