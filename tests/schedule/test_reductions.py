@@ -334,3 +334,8 @@ def test_no_register_is_read_that_nothing_writes_first(name, shape, dtype):
                 sources = set(re.findall(r"%[fr][sd]?\d+", parts[3]))
                 assert parts[1].startswith("mov") or sources <= defined, line
                 defined = defined | set(re.findall(r"%\w+", parts[2]))
+
+
+def test_a_symbolic_tensor_is_walked_with_no_division():
+    ptx = tvm_fp8.assembly(PROGRAMS["amax"].func(["m", "n"], BF16), "sm_90a")
+    assert not re.search(r"\b(div|rem)\.", ptx)

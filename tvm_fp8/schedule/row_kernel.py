@@ -379,10 +379,20 @@ class _Kernel:
         if held is None:
             held = self._registers(buffer, config.steps * config.vector)
             self.fetched.append((load, held))
-            bounds = [[x >= 0, x < n] for x, n in zip(load.indices, shape_of(buffer), strict=True)]
-            inside = self._condition([bound for pair in bounds for bound in pair])
+            inside = self._condition(self._bounds(load.indices, shape_of(buffer)))
             self.body.append(self._copy([inside], tirx.BufferStore(held, load, [self.slot])))
         return held[self.slot]
+
+    def _bounds(self, indices: Sequence[Expr], shape: list[Expr]) -> list[Expr]:
+        """Of indices in a shape. Those that take one position apart are checked with no division."""
+        pitches = [*shape, *(math.prod(shape[at:]) for at in range(1, len(shape) - 1))]
+        equal, bounds = self.analyzer.can_prove_equal, []
+        for index, extent in zip(indices, shape, strict=True):
+            while isinstance(index, tirx.FloorDiv) and any(equal(index.b, pitch) for pitch in pitches):
+                index, extent = index.a, extent * index.b
+            if not (isinstance(index, tirx.FloorMod) and equal(index.b, extent)):
+                bounds += [index >= 0, index < extent]
+        return bounds
 
     def _copy(self, guards: Guards, store: Any) -> Stmt:
         """Between memory and registers."""
