@@ -27,6 +27,8 @@ from tvm_fp8.schedule.hopper_cost import WEIGHTS, Weights
 
 MULTIPROCESSORS = 132
 BETWEEN = 2.5  # microseconds that the kernel between two launches takes
+DECISIVENESS = 60  # a config that is estimated to be 1/60 slower is picked 1/e as often
+REGRET = 4  # the weight of what each GEMM's pick loses, beside the errors of the estimates
 MOST = {"idle_credit": 0.9, "sharpness": 20, "memory_sharpness": 20}
 TRAITS = ("a", "b", "scale_block", "promotes", "parts", "grouped", "has_heavy_epilogue", "matrices")
 
@@ -73,17 +75,22 @@ def problem(mode, rows):
 def fit(data):
     start = np.log(astuple(WEIGHTS))
     importance = (data.best[data.gemm] / data.times) ** 3  # what matters is the order among the fastest
+    losses, order = np.log(data.times / data.best[data.gemm]), np.concatenate(data.members)
+    starts = np.cumsum([0, *map(len, data.members[:-1])])
 
     def residuals(logs):
-        errors = np.log(data.predicted(Weights(*np.exp(logs))) / data.times)
+        predicted = data.predicted(Weights(*np.exp(logs)))
+        errors = np.log(predicted / data.times)
         shared = np.bincount(data.gemm, errors * importance) / np.bincount(data.gemm, importance)
+        odds = (predicted / np.minimum.reduceat(predicted[order], starts)[data.gemm]) ** -DECISIVENESS
+        regret = np.bincount(data.gemm, odds * losses) / np.bincount(data.gemm, odds)
         return np.concatenate(
-            [(errors - shared[data.gemm]) * importance, 0.3 * shared, 0.01 * (logs - start)]
+            [(errors - shared[data.gemm]) * importance, 0.3 * shared, REGRET * regret, 0.01 * (logs - start)]
         )
 
     most = np.log([MOST.get(x.name, np.inf) for x in fields(Weights)])
     bounds = start - 3, np.minimum(start + 3, most + 1e-3)
-    found = least_squares(residuals, start, loss="soft_l1", f_scale=0.02, bounds=bounds, max_nfev=30)
+    found = least_squares(residuals, start, loss="soft_l1", f_scale=0.1, bounds=bounds, max_nfev=30)
     return Weights(*np.exp(found.x))
 
 

@@ -139,8 +139,8 @@ def test_arguments_as_the_kernel_wants_them_are_not_copied():
 
     a, b, scale_b = on_gpu(E4M3, (M, K)), on_gpu(E4M3, (N, K)), on_gpu("float32", (2, 3))
     for strides, launches in (((1, 72), 1), ((1, 70), 2), ((3, 1), 2)):
-        arguments = [a, b, on_gpu("float32", (M, 3), strides), scale_b, None, None]
-        plan, _ = _gemm.plan(arguments, (None, "precise"), tvm_fp8.target("sm_90a"))
+        arguments = [a, b, on_gpu("float32", (M, 3), strides), scale_b, None, None, None]
+        plan, _ = _gemm.plan(arguments, (None, "precise", None), tvm_fp8.target("sm_90a"))
         assert len(plan.kernels) == len(plan.allocations) == launches
 
 

@@ -9,6 +9,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tests.support.simt import bytes_of
+from tests.support.tile_cases import Pitched
 from tvm_fp8 import tir
 from tvm_fp8.codegen.asynchronous import tile_passes
 from tvm_fp8.ir import Call, Load, Var, bits, find, op_name, rewrite, seq, statements, substitute, uses
@@ -31,10 +32,12 @@ class Simulation:
     """One call of a lowered function, whose last argument is its output."""
 
     def __init__(self, func, arrays):
+        shapes = [(*x.storage.shape[:-1], x.columns) if isinstance(x, Pitched) else x.shape for x in arrays]
+        arrays = [x.storage if isinstance(x, Pitched) else x for x in arrays]
         sizes = {
             extent: size
-            for param, array in zip(func.params, arrays, strict=True)
-            for extent, size in zip(param.shape, array.shape, strict=True)
+            for param, shape in zip(func.params, shapes, strict=True)
+            for extent, size in zip(param.shape, shape, strict=True)
             if isinstance(extent, Var)
         }
         self.sizes, self.out, self.like = sizes, func.params[-1], arrays[-1]
@@ -79,7 +82,8 @@ class Simulation:
         return tvm.sym.Analyzer().simplify(substitute(extent, self.sizes))
 
     def count(self, buffer):
-        return int(np.prod([int(self.constant(extent)) for extent in buffer.shape]))
+        extents = (buffer.shape[0], buffer.strides[0]) if buffer.strides else buffer.shape
+        return int(np.prod([int(self.constant(extent)) for extent in extents]))
 
     def standalone(self, kernel):
         """One kernel as a function, with constant extents and flat arguments of the simulator's types."""

@@ -19,10 +19,12 @@ from tvm_fp8 import tir
 from tvm_fp8.api.tune import ship
 from tvm_fp8.codegen import build
 from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
-from tvm_fp8.records import folders, shipped
+from tvm_fp8.records import dispatch, folders, lookup, shipped
 from tvm_fp8.records.record import Record
 from tvm_fp8.runtime import cache
+from tvm_fp8.schedule import WarpConfig
 from tvm_fp8.schedule.default import FAMILIES
+from tvm_fp8.tuning.shipped import main as ship_folder
 
 FIXTURE = Path(__file__).parent / "data" / "records-v1"
 ROWS = GemmSpec(512, 1024, scale_a="row", scale_b="row", expected_rows=128)
@@ -190,5 +192,18 @@ def test_shipping_replaces_one_problems_record_and_refuses_a_misfit(task, nothin
 
 def test_a_folders_winners_can_be_shipped(task, tmp_path, nothing_shipped):
     write(tmp_path / "fresh", task, (task.space.configs[1], 2e-5), (task.space.configs[2], 1e-5))
-    shipped.main([str(tmp_path / "fresh")])
+    ship_folder([str(tmp_path / "fresh")])
     assert choice() == ("shipped", task.space.configs[2]) and len(shipped.read()) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_record_for_mma_sync_is_still_used_where_wgmma_now_serves(records):
+    spec = GemmSpec(512, 1024, "int8", "int8", "int32", expected_rows=128)
+    task, config = task_of(spec, "sm_90a"), WarpConfig(64, 64, 64, 2, 2)
+    (warp,) = [family for family in FAMILIES if family.config is WarpConfig]
+    write(records, task, (Record.of(task.space.problem, warp, config), 1e-5))
+    assert choice(spec, "sm_90a") == ("user", config)
+    assert "mma.sync.aligned.m16n8k32" in tvm_fp8.assembly(gemm_func(spec), "sm_90a")
+    table = dispatch.table(gemm_func(spec), task.space.target, lookup.sources)
+    planned = next(rows for most, rows in table if most >= 100)
+    assert choice(replace(spec, expected_rows=planned), "sm_90a") == ("user", config)

@@ -21,9 +21,13 @@ def table(func: tirx.PrimFunc, target: Target, known: lookup.Sources, slack: flo
     choices = lookup.recorded_for_rows(known(), family, matmul, STEPS, target)
     distinct, steps = list(dict.fromkeys(choices)), np.arange(len(STEPS))
     own = np.array([distinct.index(choice) for choice in choices])
-    configs = [config for _, config in distinct]
+    # A record keeps to its own M, so one of another family needs no estimate of its own.
+    guess = (
+        family.heuristic(matmul, target) if any(type(x) is not family.config for _, x in distinct) else None
+    )
+    configs = [config if type(config) is family.config else guess for _, config in distinct]
     times = family.estimates(matmul.with_rows(np.array(STEPS)[:, None]), configs, target)  # [step, config]
-    guessed = np.array([source == "heuristic" for source, _ in distinct])  # a record keeps to its own M
+    guessed = np.array([source == "heuristic" for source, _ in distinct])
     serves = (times <= times[steps, own, None] * slack) & guessed & guessed[own, None]
     serves[steps, own] = True
     picks = np.where(serves & _cover(serves), times, np.inf).argmin(axis=1)

@@ -16,7 +16,7 @@ from ..ir import static
 from ..match.matmul import Matmul, recognize
 from ..match.refusal import slow_matmuls
 from ..schedule.buckets import bucket, step
-from ..schedule.default import Fallback, family_for, prepared, schedule_function
+from ..schedule.default import FAMILIES, Fallback, family_for, prepared, schedule_function
 from ..schedule.family import Family
 from . import annotations, folders, shipped
 from .record import Problem, Record, machine
@@ -148,6 +148,8 @@ def first_matmul(func: tirx.PrimFunc, target: Target) -> tuple[Family, Matmul] |
 
 def fitted(record: Record, family: Family, matmul: Matmul, target: Target) -> Any:
     """The record's config. Raises ValueError, with the reason, if it cannot serve the matmul."""
+    # A record may be older than a faster family's claim to its matmul.
+    family = next((x for x in FAMILIES if x.name == record.family and x.accepts(matmul, target)), family)
     config = record.config(family)
     if family.why_unfit is None:
         reason = None if config in family.space(matmul, target) else "it is not in the search space"
@@ -186,7 +188,7 @@ def recorded_for_rows(
         guesses = dict(zip(wanted, family.for_rows(matmul, wanted, target), strict=True))
 
     def loss(config: Any, rows: int) -> float:
-        if not family.for_rows:
+        if not family.for_rows or type(config) is not family.config:
             return 1
         ours, theirs = family.estimates(matmul.with_rows(rows), [config, guesses[rows]], target)
         return float(ours / theirs)

@@ -14,7 +14,6 @@ from tvm.target import Target
 
 from ..hardware import targets
 from ..ir import static
-from ..schedule.aliases import ALIASES
 from ..schedule.buckets import step
 
 if TYPE_CHECKING:  # a call that finds its kernel on disk reads records, and must not import the schedules
@@ -80,7 +79,7 @@ class Record:
     @classmethod
     def of(cls, problem: Problem, family: "Family", config: Any) -> "Record":
         """Every field is spelled out, so that a default may change."""
-        fields = tuple((ALIASES.get(name, name), int(value)) for name, value in vars(config).items())
+        fields = tuple((name, int(value)) for name, value in vars(config).items())
         return cls(problem, family.name, fields)
 
     @classmethod
@@ -106,9 +105,7 @@ class Record:
         """Fields that the record predates take their defaults. Raises ValueError with the reason."""
         if family.name != self.family:
             raise ValueError(f"it is for the {self.family} schedule, and {family.name} serves this matmul")
-        kinds = {
-            ALIASES.get(field.name, field.name): field.type for field in dataclasses.fields(family.config)
-        }
+        kinds = {field.name: field.type for field in dataclasses.fields(family.config)}
         if unknown := [name for name, _ in self.fields if name not in kinds]:
             raise ValueError(f"this release has no setting {unknown[0]!r}")
         return family.config(**{k: bool(v) if kinds[k] in (bool, "bool") else v for k, v in self.fields})

@@ -13,7 +13,7 @@ from ..match.effects import effects_of
 from ..match.matmul import Matmul
 from ..match.normalize import normalize
 from ..match.parts import parts_of, with_parts
-from .default import family_for
+from .default import FAMILIES, family_for
 from .tile_config import TileConfig
 
 
@@ -34,6 +34,9 @@ def schedule_matmul(
     if part is None or not family:
         raise Error(f"the function has no unscheduled matmul that {name} can take: see docs/spellings.md")
     config = family.heuristic(part.matmul, resolved) if config is None else config
+    family = next(
+        (x for x in FAMILIES if type(config) is x.config and x.accepts(part.matmul, resolved)), family
+    )
     if type(config) is not family.config:
         raise Error(f"on {name} this matmul takes a {family.config.__name__}, not a {type(config).__name__}")
     if not (tensorize or isinstance(config, TileConfig)):

@@ -75,6 +75,10 @@ def family_for(matmul: Matmul, target: Target) -> Family | None:
     return next((family for family in FAMILIES if family.accepts(matmul, target)), None)
 
 
+def family_of(config: Any) -> Family:
+    return next(family for family in FAMILIES if type(config) is family.config)
+
+
 def by_heuristic(family: Family, matmul: Matmul, target: Target) -> Any:
     return family.heuristic(matmul, target)
 
@@ -133,7 +137,8 @@ def _schedule_part(
     for family in (x for x in families if x.accepts(part.matmul, target)):
         for config in _with_fewer_stages((by_heuristic if reason else choose)(family, part.original, target)):
             try:
-                return _Outcome(reason, family, config, _applied(part, family, config, target))
+                own = family if type(config) is family.config else family_of(config)  # a record may differ
+                return _Outcome(reason, own, config, _applied(part, own, config, target))
             except Exception as error:  # TVM's own are of many classes
                 reason = reason or f"{config} failed: {summary(error)}"
     return _Outcome(reason)

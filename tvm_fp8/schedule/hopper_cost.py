@@ -24,65 +24,64 @@ _HALF_OF_SHARED_MEMORY = 110_000
 class Weights:
     """Fitted to an H100 by tools/fit_heuristic.py."""
 
-    launch: float = 2470
+    launch: float = 2520
     # One warpgroup's turn round the K loop, beyond its MMAs.
-    rolled: float = 183  # more, unless unrolled
-    drain: float = 48.3  # each wait for a partial sum
-    promote: float = 0.155  # each column of it
-    scale_run: float = 37.3  # each run of columns that shares a block scale
-    per_scaled_by_column: float = 0.0149  # each sum of a swapped tile, whose columns have scales of their own
+    rolled: float = 219  # more, unless unrolled
+    drain: float = 41.7  # each wait for a partial sum
+    promote: float = 0.374  # each column of it
+    scale_run: float = 38.1  # each run of columns that shares a block scale
+    per_scaled_by_column: float = 0.0148  # each sum of a swapped tile, whose columns have scales of their own
     # The time of a K tile, beside that of two warpgroups with no cluster.
-    one_warpgroup: float = 0.899
+    one_warpgroup: float = 0.93
     three_warpgroups: float = 1.02
-    ping_pong: float = 0.881
-    swapped: float = 0.996
-    pairs_down: float = 1.07
-    pairs_across: float = 1.06
-    fours_down: float = 1.09
-    fours_across: float = 1.11
+    ping_pong: float = 0.884
+    swapped: float = 0.995
+    pairs_down: float = 1.08
+    pairs_across: float = 1.07
+    fours_down: float = 1.08
+    fours_across: float = 1.1
     # Operand traffic.
     shared_bytes: float = 113  # a cycle, from shared memory to the tensor cores
-    shallow: float = 0.0305  # the slowdown with fewer than four stages
-    block_bytes: float = 3290  # a cycle, into one multiprocessor
-    per_copy: float = 207  # of a stage
-    l2_bytes: float = 8150
-    dram_bytes: float = 1670
-    latency: float = 1130  # from releasing a stage to having it full again
-    dram_latency: float = 486  # more, for rows that no other block has asked for
-    coupling: float = 166  # more, where a cluster's blocks wait for each other
-    starvation: float = 0.256  # the loss of memory's bandwidth where multiprocessors idle
-    repeated_miss: float = 0.312  # the loss of bandwidth where several clusters ask memory for the same rows
-    per_cluster_launch: float = 0.501  # each block of a cluster
-    per_multicast_launch: float = 201
-    per_shared_row: float = 0.724  # that a pair of blocks multicasts
+    shallow: float = 0.048  # the slowdown with fewer than four stages
+    per_copy: float = 199  # of a stage
+    l2_bytes: float = 26100
+    per_crowded_byte: float = 0.0144  # that a block fetches, where other clusters want the same lines
+    crowding: float = 0.0999  # the power of their number by which that grows
+    dram_bytes: float = 1640
+    latency: float = 1120  # from releasing a stage to having it full again
+    dram_latency: float = 616  # more, for rows that no other block has asked for
+    coupling: float = 198  # more, where a cluster's blocks wait for each other
+    starvation: float = 0.412  # the loss of memory's bandwidth where multiprocessors idle
+    repeated_miss: float = 0.423  # the loss of bandwidth where several clusters ask memory for the same rows
+    per_multicast_launch: float = 317
+    per_shared_row: float = 0.798  # that a pair of blocks multicasts
     # What costs power, and so clocks, even where it is not the limit.
-    per_byte_read: float = 0.000545
-    per_byte_fetched: float = 0.00197
-    per_byte_read_again: float = 4.73e-05
-    kept_in_l2: float = 1.57e+07  # bytes: each half of the cache holds its own copy of what all blocks read
-    per_promoted: float = 9.71e-06
-    idle_credit: float = 0.128  # the share of idle multiprocessors' time that comes back
+    per_byte_read: float = 0.000668
+    per_byte_fetched: float = 9.89e-05
+    per_byte_read_again: float = 4.27e-05
+    kept_in_l2: float = 1.37e07  # bytes: each half of the cache holds its own copy of what all blocks read
+    idle_credit: float = 0.168  # the share of idle multiprocessors' time that comes back
     # The epilogue.
-    tile: float = 186
-    per_panel: float = 129
-    per_output: float = 0.0361
-    per_last_output: float = 0.0118  # more, where no tile follows to hide the stores
-    per_stalled_output: float = 0.045  # where it cannot wait in registers
-    per_scattered_output: float = 0.277  # where it is stored value by value
-    per_transposed_output: float = 0.025  # where it is transposed by TMA
-    per_heavy_output: float = 0.0202  # where it takes an activation
-    per_loaded_output: float = 0.38  # where each thread loads a residual
-    per_preloaded_output: float = 0.0582
-    output_bytes: float = 1350  # a cycle, to memory
-    hand_over: float = 408  # what an epilogue still costs in ping-pong
-    exchange: float = 107
-    overlay: float = 130  # more, where the parts must wait for the operands' memory
-    per_exchanged: float = 0.32  # each value that a block sends
-    per_received: float = 0.108
-    relaunch: float = 3720  # each further round of blocks that split K
-    head_start: float = 4.06  # of the next kernel, where two blocks fit on a multiprocessor
-    sharpness: float = 4.82  # how nearly the slowest resource alone decides
-    memory_sharpness: float = 5.35
+    tile: float = 70.1
+    per_panel: float = 123
+    per_output: float = 0.0492
+    per_last_output: float = 0.00619  # more, where no tile follows to hide the stores
+    per_stalled_output: float = 0.05  # where it cannot wait in registers
+    per_scattered_output: float = 0.23  # where it is stored value by value
+    per_transposed_output: float = 0.0263  # where it is transposed by TMA
+    per_heavy_output: float = 0.0222  # where it takes an activation
+    per_loaded_output: float = 0.328  # where each thread loads a residual
+    per_preloaded_output: float = 0.0295
+    output_bytes: float = 3090  # a cycle, to memory
+    hand_over: float = 742  # what an epilogue still costs in ping-pong
+    exchange: float = 189
+    overlay: float = 444  # more, where the parts must wait for the operands' memory
+    per_exchanged: float = 0.29  # each value that a block sends
+    per_received: float = 0.0897
+    relaunch: float = 4450  # each further round of blocks that split K
+    head_start: float = 79.8  # of the next kernel, where two blocks fit on a multiprocessor
+    sharpness: float = 4.95  # how nearly the slowest resource alone decides
+    memory_sharpness: float = 4.25
 
 
 WEIGHTS = Weights()
@@ -139,7 +138,7 @@ def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: We
     compute += w.per_byte_read_again * _read_again(matmul, config, room // size, w)
     starved = 1 + w.starvation * (1 - blocks / (rounds * multiprocessors)) ** 2
     busy = _slowest(w.memory_sharpness, compute, _memory(matmul, config, w) * starved)
-    start = w.launch + w.per_cluster_launch * (size - 1) + w.per_multicast_launch * (config.cluster > 1)
+    start = w.launch + w.per_multicast_launch * (config.cluster > 1)
     end = finish + w.per_last_output * config.rows(wgmma.M) * config.columns / config.split_k
     staged = config.stages * (config.rows(wgmma.M) + config.columns * matmul.parts) * _line(matmul)
     doubled = (staged < _HALF_OF_SHARED_MEMORY) & is_light(matmul, config)
@@ -208,8 +207,9 @@ def _step(matmul: Matmul, config: TileConfig, active: Any, rounds: Any, w: Weigh
         w.sharpness,
         mma * fragments * config.warpgroups,
         turn,
-        (own_rows + own_columns) * line / w.block_bytes + w.per_shared_row * shared + w.per_copy,
+        w.per_shared_row * shared + w.per_copy,
         active * fetched / w.l2_bytes,
+        w.per_crowded_byte * fetched * np.minimum(down, along) ** w.crowding,
         (w.latency + w.dram_latency * alone + w.coupling * (config.cluster > 1)) / (config.stages - 1),
     )
     limit *= (1 + w.shallow * (config.stages < 4)) * w.swapped**config.swap
@@ -219,13 +219,7 @@ def _step(matmul: Matmul, config: TileConfig, active: Any, rounds: Any, w: Weigh
     clusters = np.array([[1, 1], [w.pairs_down, w.pairs_across], [w.fours_down, w.fours_across]])
     limit *= clusters[np.minimum(config.cluster // 2, 2), config.across * 1]
     power = w.per_byte_read * read * fragments * config.warpgroups + w.per_byte_fetched * fetched
-    return (
-        limit
-        + power
-        + rows
-        * columns
-        * (w.per_promoted * promoted + w.per_scaled_by_column * config.swap * bool(matmul.scale_block))
-    )
+    return limit + power + rows * columns * (w.per_scaled_by_column * config.swap * bool(matmul.scale_block))
 
 
 def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> Any:

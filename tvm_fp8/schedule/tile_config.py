@@ -24,7 +24,7 @@ class TileConfig:
 
     n: int = 128  # the instruction's width
     warpgroups: int = 2  # each computes its own rows of the tile
-    m_repeats: int = 1  # the fragments that a warpgroup holds, one below the other
+    waves: int = 1  # or `m_repeats`: the fragments that a warpgroup holds, one below the other
     stages: int = 4  # K tiles in flight
     cluster: int = 1  # neighbouring tiles that share the loads of one operand
     across: bool = False  # they lie side by side, not one below the other
@@ -33,10 +33,18 @@ class TileConfig:
     band: int = 8  # tiles are walked in bands of this many tile rows, which keeps operands in L2
     unroll: int = 1  # of the loop over K tiles
     prefetch: int = 0  # K tiles of B that start towards L2 while the previous kernel still runs
-    n_repeats: int = 1  # the fragments that a warpgroup holds side by side
+    wide: int = 1  # or `n_repeats`: the fragments that a warpgroup holds side by side
     ping_pong: bool = field(default=False, kw_only=True)  # a second warpgroup takes every other tile
     preload: bool = field(default=False, kw_only=True)  # the matrices that the epilogue reads come by TMA
     transpose_stores: bool = field(default=False, kw_only=True)  # a swapped tile leaves by TMA too
+
+    @property
+    def m_repeats(self) -> int:
+        return self.waves
+
+    @property
+    def n_repeats(self) -> int:
+        return self.wide
 
     def rows(self, instruction_rows: int) -> int:
         return self.warpgroups * self.m_repeats * instruction_rows
