@@ -135,7 +135,7 @@ def test_a_bad_line_is_reported_skipped_and_kept(task, records, damage, reason):
     [
         ({"fields": (("stages", 99),)}, "bytes of shared memory"),
         ({"fields": (("hyperdrive", 1),)}, "has no setting 'hyperdrive'"),
-        ({"family": "warp"}, "it is for the warp schedule"),
+        ({"family": "tcgen05"}, "it is for the tcgen05 schedule"),
     ],
 )
 def test_a_record_that_cannot_serve_gives_way(records, nothing_shipped, change, reason):
