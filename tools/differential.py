@@ -65,11 +65,12 @@ def check(seed, device, targets, pipe):
 def findings(seeds, processes, device, targets):
     """(seed, step, kind, message). A process takes a few programs, and another one those that it leaves."""
     waiting = [seeds[at : at + BATCH] for at in range(0, len(seeds), BATCH)][::-1]
-    running, fork = {}, multiprocessing.get_context("fork")
+    # Importing TVM starts CUDA, which a forked process cannot use.
+    running, context = {}, multiprocessing.get_context("spawn" if device == "cuda" else "fork")
     while waiting or running:
         while waiting and len(running) < processes:
-            batch, (receiver, sender) = waiting.pop(), fork.Pipe(duplex=False)
-            process = fork.Process(target=work, args=(batch, device, targets, sender))
+            batch, (receiver, sender) = waiting.pop(), context.Pipe(duplex=False)
+            process = context.Process(target=work, args=(batch, device, targets, sender))
             process.start()
             sender.close()
             running[receiver] = process, batch, (batch[0], device), time.monotonic()

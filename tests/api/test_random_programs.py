@@ -12,7 +12,7 @@ def test_on_the_cpu(seed):
     differential.run(seed)
 
 
-@pytest.mark.parametrize(("seed", "target"), [(6, "sm_90a"), (7, "gfx1201")])
+@pytest.mark.parametrize(("seed", "target"), [(6, "sm_90a"), (18, "sm_90a"), (7, "gfx1201")])
 def test_assembles(seed, target):
     assert differential.assemble(seed, target)
 

@@ -107,9 +107,13 @@ class _Checker:
         excess = overshoot(guard)
         if excess is None or uses(guard, self.outline.k_loop.loop_var):
             return False
-        outputs = [nest.buffer for _, nest in self.outline.fragments if nest.buffer.scope() == "global"]
-        edge = -substitute(excess, self.origin)
-        return any(self.analyzer.can_prove_equal(edge, n) for buffer in outputs for n in buffer.shape)
+        # TVM may resize an output that is a temporary, and the guards of its store then tell its edges.
+        stores = [nest for _, nest in self.outline.fragments if nest.buffer.scope() == "global"]
+        excesses = [x for nest in stores for x in map(overshoot, nest.guards) if x is not None]
+        edges = [n for nest in stores for n in nest.buffer.shape] + [
+            -substitute(x, self.origin) for x in excesses
+        ]
+        return any(self.analyzer.can_prove_equal(-substitute(excess, self.origin), edge) for edge in edges)
 
     def access(self, path: Path, nest: Nest, buffer: Buffer, indices: list[Expr]) -> None:
         along = [(at, var) for var in nest.variables for at, index in enumerate(indices) if uses(index, var)]
