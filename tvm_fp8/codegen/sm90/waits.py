@@ -4,7 +4,7 @@ from itertools import groupby
 
 from tvm import tirx
 
-from ...ir import Buffer, Load, Stmt, find, seq, statements, static
+from ...ir import Buffer, Expr, Load, Stmt, dtype_of, find, rewrite, seq, statements, static
 from ...tensor_intrin.asynchronous import SHARED
 from ..tiles import ops
 from ..tiles.kernel import COMPUTE, Kernel, role_of, with_body
@@ -33,7 +33,14 @@ def place_waits(kernel: Kernel) -> Kernel:
             return [*before, with_body(loop, seq(*body)), *after]
         # This K tile's MMAs stay in flight while the next one's are started.
         loop, pins = with_body(loop, seq(*body, ops.MmaWait(flying))), [*map(pin, carried)]
-        return [*before, *pins, loop, ops.MmaWait(0).stmt(), *pins, *after]
+        return [
+            *before,
+            *pins,
+            loop,
+            ops.MmaWait(0).stmt(),
+            *pins,
+            *(_rounded_from_copies(x, carried) for x in after),
+        ]
 
     return kernel.around_k_loop(around)
 
@@ -64,6 +71,19 @@ def _ordered(steps: list[Stmt], used: set[Buffer]) -> tuple[list[Stmt], int]:
         done.extend(statements(seq(*map(pin, flying[-1]), ops.MmaBegin(), *mmas, ops.MmaCommit(), *loads)))
     wait_for(used)  # the next K tile touches them
     return done, len(flying)
+
+
+def _rounded_from_copies(step: Stmt, sums: list[Buffer]) -> Stmt:
+    """ptxas serializes the MMAs (C7514) if an accumulator is rounded to a float16 that is used again."""
+
+    def from_copy(cast: tirx.Cast) -> Expr:
+        value = cast.value
+        is_sum = isinstance(value, Load) and value.source in set(sums)
+        if not is_sum or (dtype_of(value), dtype_of(cast)) != ("float32", "float16"):
+            return cast
+        return tirx.Cast("float16", tirx.call_pure_extern("float32", "__fmul_rn", value, 1.0))
+
+    return rewrite(step, tirx.Cast, from_copy)
 
 
 def _only_loads(step: Stmt) -> bool:
