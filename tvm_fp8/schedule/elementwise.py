@@ -17,6 +17,7 @@ from ..legalize.values import bits_of, dtype_in, elements_in, formats_in, split_
 from ..match.effects import distinct_axes, effects_of
 from ..match.indices import as_int64
 from .reductions import THREADS, schedule_reductions
+from .repacking import schedule_repacks
 from .row_kernel import ACCESS_BITS
 
 MAX_LANES = 16
@@ -32,6 +33,8 @@ def schedule_remaining(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
         return func
     if target.kind.name != "llvm":
         func = schedule_reductions(func)
+    if target.kind.name == "cuda":
+        func = schedule_repacks(func)
     if not isinstance(func.body, s_tir.SBlockRealize):
         return func
     sch = Schedule(func)
