@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from tvm import te, tirx
 
 from ..hardware.formats import E8M0
-from ..ir import Expr, Var, cast, ceil_div, itemsize, like, rewrite, substitute, when
+from ..ir import Expr, Var, cast, ceil_div, like, rewrite, static, substitute, unpacked_size, when
 from ..ir.blocks import make_nest, plain_stages, root_block, with_nests
 from ..match.matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS
 from ..match.sums import exact_depth
@@ -147,8 +147,8 @@ class _Definition:
         """te's tensors have none."""
         strided = {}
         for old, order in zip(func.params, (self.spec.a_order, self.spec.b_order), strict=False):
-            if order != COMPACT:
-                unit = ROW_ALIGNMENT // itemsize(old.dtype)
+            unit = ROW_ALIGNMENT // unpacked_size(old.dtype)
+            if order.pitch or (order.transposed and (static(old.shape[-1]) or 1) % unit):
                 strides = [_long(order.pitch or ceil_div(old.shape[-1], unit) * unit), _long(1)]
                 strides[:0] = [strides[0] * old.shape[-2]] if len(old.shape) > 2 else []
                 strided[old] = tirx.decl_buffer(old.shape, old.dtype, old.name, strides=strides, layout=None)

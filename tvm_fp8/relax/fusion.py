@@ -16,10 +16,10 @@ from ..codegen import overrides
 from ..errors import Error
 from ..hardware import targets
 from ..ir import Expr, Var, cast, static
-from ..kernels.gemm import GemmSpec, gemm_func
+from ..kernels.gemm import ROW_ALIGNMENT, GemmSpec, Order, gemm_func
 from ..match.matmul import ACCUMULATE, EXPECTED_ROWS
 from ..ops import weights
-from ..ops.operands import FNUZ
+from ..ops.operands import FNUZ, HALVES
 from ..records import lookup
 from ..schedule.reductions import MOST_ELEMENTS
 from . import kernels, patterns
@@ -126,10 +126,18 @@ class _Fuser:
             spec, operands = self._linear(*arguments)
         else:
             a, b = patterns.factors(self.flow, root)  # type: ignore[misc]
-            weight = self._transposed(b.data) if b.transposed else b.data
-            n, k = map(int, weight.ty.shape.values)
+            n, k = int(columns), int(a.data.ty.shape.values[-1])
+            # Tensor cores read 16-bit weights in either order.
+            as_stored = b.transposed and dtype_of(b.data) in HALVES and n * 2 % ROW_ALIGNMENT == 0
+            weight = self._transposed(b.data) if b.transposed and not as_stored else b.data
             spec = GemmSpec(
-                n, k, dtype_of(a.data), dtype_of(weight), m=static(rows), accumulate=self.accumulate
+                n,
+                k,
+                dtype_of(a.data),
+                dtype_of(weight),
+                m=static(rows),
+                accumulate=self.accumulate,
+                b_order=Order(as_stored),
             )
             operands, scales = [self._view(a.data, [rows, k]), weight], [*a.scales, *b.scales]
         distinct = {x.expr: x for x in inputs}.values()

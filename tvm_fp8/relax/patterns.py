@@ -9,7 +9,7 @@ from tvm import relax
 from ..hardware.formats import FORMATS
 from ..ir import Expr, Var, static
 from ..kernels.gemm import BLOCK
-from ..ops.operands import FLOATS, FNUZ, FP8, OPERAND_FAMILIES
+from ..ops.operands import FLOATS, FNUZ, FP8, HALVES, OPERAND_FAMILIES
 from ..schedule.reductions import MOST_ELEMENTS
 from .dataflow import Constant, Dataflow, constant, dtype_of, is_constant, same_shape, shape_of, static_shape
 from .linears import linear_arguments
@@ -49,7 +49,7 @@ class Gated:
 
 
 def factors(flow: Dataflow, var: Var) -> tuple[Factor, Factor] | None:
-    """If `var` is a matmul by an FP8 matrix of static shape."""
+    """If `var` is a matmul by an FP8 or 16-bit matrix of static shape."""
     call = flow.call(var, "matmul")
     if call is None or dtype_of(var) not in FLOATS:
         return None
@@ -58,6 +58,9 @@ def factors(flow: Dataflow, var: Var) -> tuple[Factor, Factor] | None:
     if not (shape and weight and len(weight) == 2 and all(weight) and static(shape[-1]) == weight[0]):
         return None
     a, b = _peeled(flow, left, False) or Factor(left), _peeled(flow, right, True)
+    if b is None and dtype_of(left) == dtype_of(right) in HALVES:
+        source = flow.transposed(right)
+        a, b = Factor(left), Factor(right, True) if source is None else Factor(source)
     if b and any(dtype_of(a.data) in x and dtype_of(b.data) in y for x, y in OPERAND_FAMILIES):
         return a, b
     return None
