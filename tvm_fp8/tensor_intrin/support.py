@@ -39,7 +39,7 @@ instruction by the target and the operands' dtypes; [Tensorizing by hand](intrin
 | {SIMULATED} | It assembles, and whole lowered kernels were checked on a CPU model of the instruction |
 | {ASSEMBLED} | The assembler accepts it, and no more is known |
 
-A level belongs to an instruction. Every FP8 wgmma row and every NVIDIA `mma` row marked "run" was run; of the
+A level belongs to an instruction. Every wgmma row was run, and every NVIDIA `mma` row marked "run"; of the
 `tcgen05` rows, a sample of widths and pairings was simulated, covering each format and each form.
 
 A name is the family, the shape, the formats of A and B, and perhaps a modifier. `satfinite` stops integer
@@ -63,19 +63,19 @@ def evidence(row: MatrixInstruction) -> dict[str, list[str]]:
 
 
 def page() -> str:
-    # A family's rows on the same evidence share a section, and those of one modifier a line.
-    sections: dict[tuple[str, str], dict[str, list[MatrixInstruction]]] = defaultdict(
+    # A family's rows on the same evidence share a section, and those of one modifier and sum a line.
+    sections: dict[tuple[str, str], dict[tuple[str, str], list[MatrixInstruction]]] = defaultdict(
         lambda: defaultdict(list)
     )
     for row in INSTRUCTIONS.values():
         levels = "\n".join(f"- **{level}**: {', '.join(names)}" for level, names in evidence(row).items())
-        sections[row.family, levels][_pattern(row)].append(row)
+        sections[row.family, levels][_pattern(row), row.d.dtype].append(row)
     parts = [_INTRODUCTION]
     for (family, levels), lines in sections.items():
         needs = next(iter(lines.values()))[0].needs
         first, *others = (name for name, arch in ARCHITECTURES.items() if arch.has(needs))
         title = f"`{family}` on {first}" + (" and later" if others else "")
-        parts.append(f"## {title}\n\n{levels}\n\n{_HEADER}{''.join(map(_line, lines, lines.values()))}")
+        parts.append(f"## {title}\n\n{levels}\n\n{_HEADER}{''.join(map(_line, lines.values()))}")
     return "\n".join(parts)
 
 
@@ -84,13 +84,13 @@ def _pattern(row: MatrixInstruction) -> str:
     return "_".join(filter(None, (row.family, "<shape>", *formats, row.modifier)))
 
 
-def _line(pattern: str, rows: list[MatrixInstruction]) -> str:
+def _line(rows: list[MatrixInstruction]) -> str:
     shapes = [*dict.fromkeys(map(_shape, rows))]
     if len(shapes) > _MOST_SHAPES:
         shapes = [*shapes[:2], "…", shapes[-1]]
     formats = dict.fromkeys(x.short_name for row in rows for x in (row.a, row.b) if _is_narrow(x))
     cells = (
-        f"`{pattern}`",
+        f"`{_pattern(rows[0])}`",
         ", ".join(formats),
         ", ".join(shapes),
         rows[0].d.dtype,

@@ -16,14 +16,15 @@ from tvm_fp8.codegen.build import build
 from tvm_fp8.hardware.targets import Feature
 from tvm_fp8.kernels.gemm import gemm_func
 from tvm_fp8.schedule import TileConfig
+from tvm_fp8.tensor_intrin import INSTRUCTIONS
 
 PAIRS = list(product((E4M3, E5M2), repeat=2))
 each_width = pytest.mark.parametrize("n", range(8, 257, 8))
 
 
-def one_kernel_a_pairing(n):
-    """(the specs, a module with a function for each). One build takes far less time than four."""
-    specs = [spec(n=n, k=160, m=64, a_dtype=a, b_dtype=b, **FAST) for a, b in PAIRS]
+def one_kernel_a_pairing(n, pairs=PAIRS):
+    """(the specs, a module with a function for each). One build takes far less time than several."""
+    specs = [spec(n=n, k=160, m=64, a_dtype=a, b_dtype=b, **FAST) for a, b in pairs]
     functions = [scheduled(x, TileConfig(n=n, warpgroups=1, stages=2)).mod["main"] for x in specs]
     named = {f"pairing{at}": f.with_attr("global_symbol", f"pairing{at}") for at, f in enumerate(functions)}
     return specs, tvm.IRModule(named)
@@ -40,7 +41,8 @@ def test_every_row_assembles_to_a_cubin(n):
 @pytest.mark.gpu.with_args(Feature.WGMMA)
 @each_width
 def test_every_row_is_exact_on_the_gpu(n):
-    specs, mod = one_kernel_a_pairing(n)
+    rows = [row for row in INSTRUCTIONS.values() if row.family == "wgmma" and row.shape[1] == n]
+    specs, mod = one_kernel_a_pairing(n, [(row.a.dtype, row.b.dtype) for row in rows])
     kernels = tvm_fp8.compile(mod)
     for at, gemm in enumerate(specs):
         check(kernels[f"pairing{at}"], gemm, 64, tvm.cuda())
