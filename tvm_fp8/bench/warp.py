@@ -1,4 +1,4 @@
-"""The GEMMs that run on mma.sync on every card: INT8 beside `torch._int_mm`, and weight-only beside BF16."""
+"""`gemm` on INT8 beside `torch._int_mm`, and on FP8 weights alone beside BF16."""
 
 from typing import Any
 
