@@ -35,8 +35,15 @@ def flat(func):
     return tvm.transform.Sequential(steps)(tvm.IRModule({"main": with_lanes(func, 4, on_gpu=False)}))
 
 
-@pytest.mark.parametrize("arch", ["llvm", "sm_75", "sm_90a", "gfx942"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    [
+        (arch, dtype)
+        for arch in ("llvm", "sm_75", "sm_90a", "gfx942")
+        for dtype in ("float32", "bfloat16", "int8")
+        if (arch, dtype) != ("gfx942", "bfloat16")  # it is ours there, for the matrix instructions
+    ],
+)
 def test_a_function_with_no_narrow_floats_comes_out_as_stock_tvm_makes_it(arch, dtype):
     target = tvm_fp8.target(arch)
     func = elementwise([lambda a, b: tirx.max(a * b, a), cast_to("float16")], [dtype, dtype], 1003)

@@ -300,6 +300,8 @@ class Compiler:
         if name == "reinterpret":
             value, (dtype, _) = self.expression(call.args[0]), scalar_type(call)
             return lambda group: np.ascontiguousarray(value(group)).view(dtype)
+        if name == "call_extern" and not call.args[0].value:  # a pair of parentheses
+            return self.expression(call.args[1])
         if name == "large_uint_imm":
             constant = np.full((1, 1), int(call.args[0]) | int(call.args[1]) << 32, np.uint64)
             return lambda group: constant

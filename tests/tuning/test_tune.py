@@ -137,7 +137,7 @@ class Scripted:
         self.task, self.times, self.runs = task, times, 0
 
     def build(self, func, _target):
-        return self.soon(lambda: self.task.space.index(*session.marks.records(func)))
+        return self.soon(lambda: self.task.space.index(*session.annotations.records(func)))
 
     def run(self, _signature, reference, candidates, effort):
         self.runs += 1
@@ -174,8 +174,8 @@ def test_drift_is_cancelled_and_a_finalist_that_fails_does_not_win(records):
     assert (outcome.heuristic_seconds, outcome.winner.seconds) == pytest.approx((4e-5, 2e-5))
 
 
-def test_a_symbolic_m_is_tuned_a_bucket_at_a_time(records, capsys):
-    tasks = [task_of(GemmSpec(64, 128, expected_rows=rows), "llvm") for rows in (16, 128)]
+def test_a_symbolic_m_is_tuned_for_each_step_of_rows(records, capsys):
+    tasks = [task_of(GemmSpec(64, 128, expected_rows=rows), "llvm") for rows in (16, 112)]
     for task in tasks:
         write(
             records / "elsewhere",
@@ -186,7 +186,7 @@ def test_a_symbolic_m_is_tuned_a_bucket_at_a_time(records, capsys):
     func = gemm_func(GemmSpec(64, 128))
     database = tvm_fp8.tune(func, "llvm", work_dir=records / "elsewhere", trials=2, rows=[1, 9, 100])
     out = capsys.readouterr().out
-    assert [line.split()[0] for line in out.splitlines()[1:3]] == ["m=16", "m=128"] and "2.000" in out
+    assert [line.split()[0] for line in out.splitlines()[1:3]] == ["m=16", "m=112"] and "2.000" in out
     assert "export TVM_FP8_RECORDS=" in out and len(database) == 4
 
 

@@ -172,5 +172,5 @@ def test_a_schedule_that_breaks_a_rule_is_refused(form, start, message):
 
 
 def test_hopper_refuses_a_tcgen05_schedule():
-    with pytest.raises(tvm_fp8.Error, match="compile for sm_100a, sm_103a"):
+    with pytest.raises(tvm_fp8.Error, match=r"compile for sm_100a, .*sm_103a"):
         tvm_fp8.assembly(scheduled(spec(), SMALL).mod, HOPPER)

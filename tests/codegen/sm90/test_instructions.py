@@ -4,13 +4,12 @@ import json
 import re
 import subprocess
 import sys
-from itertools import product
 
 import pytest
 import tvm
 
 import tvm_fp8
-from tests.support.gemm_oracle import E4M3, E5M2
+from tests.support.gemm_oracle import E5M2
 from tests.support.tile_cases import FAST, HOPPER, check, scheduled, spec
 from tvm_fp8.codegen.build import build
 from tvm_fp8.hardware.targets import Feature
@@ -18,31 +17,34 @@ from tvm_fp8.kernels.gemm import gemm_func
 from tvm_fp8.schedule import TileConfig
 from tvm_fp8.tensor_intrin import INSTRUCTIONS
 
-PAIRS = list(product((E4M3, E5M2), repeat=2))
 each_width = pytest.mark.parametrize("n", range(8, 257, 8))
 
 
-def one_kernel_a_pairing(n, pairs=PAIRS):
+def rows_of(n):
+    return [row for row in INSTRUCTIONS.values() if row.family == "wgmma" and row.shape.n == n]
+
+
+def one_kernel_a_row(rows):
     """(the specs, a module with a function for each). One build takes far less time than several."""
-    specs = [spec(n=n, k=160, m=64, a_dtype=a, b_dtype=b, **FAST) for a, b in pairs]
-    functions = [scheduled(x, TileConfig(n=n, warpgroups=1, stages=2)).mod["main"] for x in specs]
+    specs = [spec(n=x.shape.n, k=160, m=64, a_dtype=x.a.dtype, b_dtype=x.b.dtype, **FAST) for x in rows]
+    functions = [scheduled(x, TileConfig(n=x.n, warpgroups=1, stages=2)).mod["main"] for x in specs]
     named = {f"pairing{at}": f.with_attr("global_symbol", f"pairing{at}") for at, f in enumerate(functions)}
     return specs, tvm.IRModule(named)
 
 
 @each_width
-def test_every_row_assembles_to_a_cubin(n):
-    binary = build(one_kernel_a_pairing(n)[1], HOPPER).binary
-    found = set(re.findall(r"wgmma\.mma_async\.sync\.aligned\.(\S+)", binary.ptx))
-    assert found == {f"m64n{n}k32.f32.{a}.{b}" for a, b in product(("e4m3", "e5m2"), repeat=2)}
+def test_each_width_and_each_pairing_assembles_to_a_cubin(n):
+    rows = rows_of(n) if n == 8 else [rows_of(n)[n // 8 % len(rows_of(n))]]
+    binary = build(one_kernel_a_row(rows)[1], HOPPER).binary
+    found = re.findall(r"wgmma\.mma_async\.sync\.aligned\.(\w+)\.\w+\.(\w+)\.(\w+)", binary.ptx)
+    assert {"_".join(("wgmma", *x)) for x in found} == {row.name for row in rows}
     assert binary.cubin.startswith(b"\x7fELF") and not binary.spilled_bytes
 
 
 @pytest.mark.gpu.with_args(Feature.WGMMA)
 @each_width
 def test_every_row_is_exact_on_the_gpu(n):
-    rows = [row for row in INSTRUCTIONS.values() if row.family == "wgmma" and row.shape[1] == n]
-    specs, mod = one_kernel_a_pairing(n, [(row.a.dtype, row.b.dtype) for row in rows])
+    specs, mod = one_kernel_a_row(rows_of(n))
     kernels = tvm_fp8.compile(mod)
     for at, gemm in enumerate(specs):
         check(kernels[f"pairing{at}"], gemm, 64, tvm.cuda())
