@@ -8,7 +8,10 @@ ROW, COLUMN = 0, 1
 
 
 class Digit(NamedTuple):
-    """One digit of a mixed-radix index. Each of its `extent` values moves `stride` along `axis`."""
+    """One digit of a mixed-radix index. Each of its `extent` values moves `stride` along `axis`.
+
+    Threads that differ only in a digit of stride 0 hold the same elements.
+    """
 
     extent: int
     axis: int
@@ -58,4 +61,4 @@ class FragmentLayout:
         return FragmentLayout(self.thread_digits, (*inner, last._replace(extent=columns // last.stride)))
 
     def _digits(self, axis: int) -> list[Digit]:
-        return [digit for digit in self.thread_digits + self.value_digits if digit.axis == axis]
+        return [x for x in self.thread_digits + self.value_digits if x.axis == axis and x.stride]
