@@ -17,6 +17,7 @@ _FOLDERS = (
     _ROOT.parent / "shared/amd-layouts",
 )
 _FORMATS = {"fp8": "float8_e4m3fn", "bf8": "float8_e5m2"}
+_SCALED_FORMATS = ("float8_e4m3fn", "float8_e5m2", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn")
 _HALVES = {"f16": "float16", "bf16": "bfloat16"}
 _FNUZ = {"fp8": "float8_e4m3fnuz", "bf8": "float8_e5m2fnuz"}
 
@@ -47,6 +48,8 @@ def stand_ins(arch):
             return lambda wave: None
         if name == "llvm.fmuladd":
             return lambda wave: operands[0](wave) * operands[1](wave) + operands[2](wave)
+        if name == "llvm.amdgcn.mfma.scale.f32.16x16x128.f8f6f4":
+            return lambda wave: _multiply_scaled(wave, *[operand(wave) for operand in operands])
         matrix = re.fullmatch(r"llvm\.amdgcn\.(wmma|mfma)\.f32\.([\dx]+)\.?([a-z]\w+)(?:\.1k|\.(\w+))?", name)
         assert matrix, f"no stand-in for {name}"
         family, shape, a, b = matrix.groups()
@@ -57,6 +60,28 @@ def stand_ins(arch):
         )
 
     return make
+
+
+def _multiply_scaled(wave, a, b, c, a_format, b_format, a_byte, a_scales, b_byte, b_scales):
+    """AMD's calculator has no CDNA4. These are the register maps of Composable Kernel's mx_mfma_op test.
+
+    The order of the bits is that of AMD's emulator, rocjitsu, and the formats' numbers are LLVM's.
+    """
+    assert wave.active.all() and wave.size == 64
+    row, k = np.ogrid[:16, :128]
+
+    def matrix(registers, code, byte, scales):
+        dtype = _SCALED_FORMATS[code.item()]
+        size = int(dtype[5])
+        bits = np.unpackbits(np.ascontiguousarray(registers).view(np.uint8), 1, bitorder="little")
+        codes = np.packbits(bits.reshape(64, 32, size), 2, bitorder="little")[..., 0]
+        group, at = (k // 16 % 4, k // 64 * 16 + k % 16) if size == 8 else (k // 32, k % 32)
+        scale = np.ascontiguousarray(scales).view("float8_e8m0fnu")[k // 32 * 16 + row, byte.item()]
+        return codes[group * 16 + row, at].view(dtype).astype("float64") * scale.astype("float64")
+
+    products = matrix(a, a_format, a_byte, a_scales) @ matrix(b, b_format, b_byte, b_scales).T
+    lane, register = np.ogrid[:64, :4]
+    return (c + products[lane // 16 * 4 + register, lane % 16]).astype("float32")
 
 
 def _multiply(layouts, dtypes, operands, wave):

@@ -80,23 +80,41 @@ def _mma(warp, words, operands, writers):
         write(warp, total.astype(d_type))
 
 
-def _mma_f8f6f4(warp, words, operands, _writers):
-    """A value has a byte, whose other bits must be zero: FP6 the low six, and FP4 the central four."""
+def _mma_of_a_kind(warp, words, operands, _writers):
+    """In kind::mxf4, a value has a nibble.
+
+    Otherwise it has a byte, whose other bits must be zero: FP6 the low six, and FP4 the central four.
+    """
     assert warp.active.all()
-    sums, *registers = operands
-    a, b = np.empty((16, 32)), np.empty((8, 32))
+    pattern = (
+        r"m16n8k(\d+)\.row\.col\.kind::(\w+)(?:\.block_scale\.scale_vec::(\d)X)?\.f32\.(\w+)\.(\w+)\.f32"
+    )
+    k, kind, blocks, a_name, b_name = re.search(pattern, words[-1]).groups()
+    k, (sums, *registers) = int(k), operands
+    a, b = np.empty((16, k)), np.empty((8, k))
 
     def decode(register, name):
         shift, mask = {"e2m1": (2, 0x3C), "e2m3": (0, 0x3F), "e3m2": (0, 0x3F)}.get(name, (0, 0xFF))
         codes = np.ascontiguousarray(register).view(np.uint8)
-        assert (codes & mask == codes).all()
+        if kind == "mxf4":
+            codes, shift = np.stack([codes & 15, codes >> 4], -1).reshape(32, 8), 0
+        assert kind == "mxf4" or (codes & mask == codes).all()
         return (codes >> shift).view(DTYPES[name]).astype("float64")
 
-    (a_name, b_name), within = words[0].split("_")[3:5], MEMBER * 4 + np.arange(4)
+    within = MEMBER * (k // 8) + np.arange(k // 8)
     for at, register in enumerate(registers[:4]):
-        a[GROUP + at % 2 * 8, at // 2 * 16 + within] = decode(register, a_name)
-    for at, register in enumerate(registers[4:]):
-        b[GROUP, at * 16 + within] = decode(register, b_name)
+        a[GROUP + at % 2 * 8, at // 2 * (k // 2) + within] = decode(register, a_name)
+    for at, register in enumerate(registers[4:6]):
+        b[GROUP, at * (k // 2) + within] = decode(register, b_name)
+    if blocks:
+        assert ".ue8m0 " in words[-1] and (kind, k, blocks) in (("mxf8f6f4", 32, "1"), ("mxf4", 64, "2"))
+        selectors = re.search(r"{%10}, {(\d), (\d)}, {%11}, {(\d), (\d)};", words[-1]).groups()
+        byte_a, pair, byte_b, member = map(int, selectors)
+        # The manual has A's rows only in a figure. These are those of SFALayout in CUTLASS.
+        lanes = np.arange(16) % 8 * 4 + 2 * pair + np.arange(16) // 8, np.arange(8) * 4 + member
+        for matrix, register, lane, byte in zip((a, b), registers[6:], lanes, (byte_a, byte_b), strict=True):
+            scales = np.ascontiguousarray(register).view("float8_e8m0fnu")[lane, byte : byte + int(blocks)]
+            matrix *= scales.astype("float64").repeat(32, 1)
     for at in range(4):
         total = (
             sums.read(warp, 4, 4 * at).view("float32") + (a @ b.T)[GROUP + at // 2 * 8, MEMBER * 2 + at % 2]
@@ -151,7 +169,7 @@ _INSTRUCTIONS = {
     "cp_async_wait_group": _wait,
     "ldmatrix": _load_matrices,
     "mma(_int)?": _mma,
-    "fp8_mma_.*_f8f6f4": _mma_f8f6f4,
+    "fp8_mma_.*_(f8f6f4|mx)": _mma_of_a_kind,
     "wgmma_(?!fence|commit|wait).*": _wgmma,
     "wgmma_(fence|commit|wait).*|fp8_pin_sum": lambda *_: None,
     "fence.*": lambda group, *_: group.state.update(fenced=True),

@@ -5,6 +5,7 @@ after the other from barrier to barrier, so a missing barrier gives a wrong resu
 and every access is checked for bounds and alignment.
 """
 
+import math
 import operator
 from dataclasses import dataclass, field
 from itertools import product
@@ -48,7 +49,7 @@ class Pointer:
         """The bytes of the active threads' accesses, as (thread, byte)."""
         offset = np.broadcast_to(self.offset + offset, (group.size, 1))[group.active]
         assert ((offset >= 0) & (offset + size <= self.size)).all(), f"{offset.T} is not in {self.size}"
-        assert (offset % min(size, 16) == 0).all(), "misaligned access"
+        assert (offset % math.gcd(size, 16) == 0).all(), "misaligned access"
         if self.local:
             offset = offset + np.flatnonzero(group.active)[:, None] * self.size
         return offset + np.arange(size)

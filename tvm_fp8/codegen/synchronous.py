@@ -90,6 +90,7 @@ def _lower_threads(config: Mapping[str, Any]) -> list[Pass | None]:
         s_tir.transform.InjectPTXAsyncCopy() if config.get("tirx.use_async_copy") else None,
         s_tir.transform.InjectPTXLDG32() if config.get("tirx.s_tir.ldg32") else None,
         s_tir.transform.MergeSharedMemoryAllocations(),
+        warp.join_ramps,
         warp.complete_barriers,
         warp.settle_grids,
         tirx.transform.SplitHostDevice(),

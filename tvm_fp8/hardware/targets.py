@@ -24,7 +24,7 @@ class Feature(Flag):
     CVT_FP6_FP4 = auto()  # converts e3m2, e2m3, e2m1 and e8m0
     MMA_SYNC = auto()  # m16n8 mma.sync on f16, bf16 and 8-bit integers; cp.async
     MMA_FP8 = auto()  # mma.sync on e4m3fn and e5m2
-    MMA_F8F6F4 = auto()  # mma.sync kind::f8f6f4
+    MMA_F8F6F4 = auto()  # mma.sync kind::f8f6f4, and the kinds with block scales
     TMA = auto()  # tensor copies, clusters and dependent launch
     WGMMA = auto()
     TCGEN05 = auto()
@@ -32,6 +32,7 @@ class Feature(Flag):
     MFMA = auto()  # on f16 and bf16
     MFMA_FNUZ = auto()
     MFMA_FP8 = auto()
+    MFMA_SCALE = auto()  # on FP8, FP6 and FP4, with MX scales
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ _TCGEN05 = _HOPPER | Feature.CVT_FP6_FP4 | Feature.TCGEN05
 _F8F6F4 = _HOPPER | Feature.CVT_FP6_FP4 | Feature.MMA_F8F6F4
 _RDNA_2_AND_3 = (*range(1030, 1037), *range(1100, 1104), *range(1150, 1154))
 _CDNA3 = Feature.MFMA | Feature.CVT_FNUZ | Feature.MFMA_FNUZ
-_CDNA4 = Feature.MFMA | Feature.CVT_FP8 | Feature.MFMA_FP8
+_CDNA4 = Feature.MFMA | Feature.CVT_FP8 | Feature.MFMA_FP8 | Feature.MFMA_SCALE
 
 CPU = Architecture("llvm", "llvm")
 ARCHITECTURES = {

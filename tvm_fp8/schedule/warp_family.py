@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from itertools import groupby, product
 from math import prod
 
+import tvm
 from tvm import s_tir
 from tvm.target import Target
 
+from ..codegen.sm100.microscaling import multiplied, uncast
 from ..codegen.warp import vendor
 from ..errors import Error
 from ..hardware.targets import architecture, multiprocessors
-from ..ir import ceil_div, dtype_of, unpacked_size
+from ..ir import Load, bits, ceil_div, dtype_of, only_clips, static, unpacked_size, uses, zero_filled
 from ..match.matmul import PROMOTION, Matmul
-from ..tensor_intrin.instruction import MatrixInstruction
+from ..tensor_intrin.instruction import MatrixInstruction, Operand
 from ..tensor_intrin.warp import SATURATING, WARP_ROWS
 from . import warp
 from .family import Family
@@ -47,12 +49,35 @@ _IMPERFECT_OVERLAP = 0.15
 
 
 def instructions(matmul: Matmul, target: Target) -> list[MatrixInstruction]:
-    """The rows that can do the job, best first. A config's `instruction` counts in this list."""
+    """The rows that can do the job. A config's `instruction` counts in this list."""
     arch, wanted = (
         architecture(target),
         (matmul.a.dtype, matmul.b.dtype, dtype_of(matmul.product.store.value)),
     )
-    return [r for r in WARP_ROWS if arch.has(r.needs) and (r.a.dtype, r.b.dtype, r.d.dtype) == wanted]
+    rows = [r for r in WARP_ROWS if arch.has(r.needs) and (r.a.dtype, r.b.dtype, r.d.dtype) == wanted]
+    return [row for row in rows if not row.scales or _takes_scales(matmul, row)]
+
+
+def _takes_scales(matmul: Matmul, row: MatrixInstruction) -> bool:
+    """Whether each block's sums are multiplied by just one scale of each operand, of the row's type."""
+    if matmul.scale_block != row.block or not (matmul.a.in_place and matmul.b.in_place):
+        return False
+    total, factors, analyzer = matmul.total, multiplied(matmul.scaled_term), tvm.sym.Analyzer()
+    for axis in total.block.iter_vars:
+        analyzer.bind(axis.var, axis.dom)
+    sides = [
+        tuple(uses(load, axis) for axis in list(total.store.indices)[-2:])
+        for load, guards in ((uncast(x), guards) for x, guards in map(zero_filled, factors))
+        if isinstance(load, Load) and dtype_of(load) == row.scales[0].dtype
+        if all(only_clips(x, load.source, load.indices, analyzer) for x in guards)
+        if not uses(guards, *total.reduction_axes)
+    ]
+    return (
+        str(total.output.dtype) == row.d.dtype
+        and (static(matmul.k) or 1) % (_REGISTER * row.block) == 0  # a row's scales are whole words
+        and len(factors) == 3
+        and sorted(sides) == [(False, True), (True, False)]
+    )
 
 
 def accepts(matmul: Matmul, target: Target) -> bool:
@@ -72,10 +97,10 @@ def heuristic(matmul: Matmul, target: Target) -> WarpConfig:
 
 def _configs(matmul: Matmul, target: Target) -> Iterator[WarpConfig]:
     """Saturation changes results, so it is never offered: it has to be asked for."""
-    for at, row in enumerate(instructions(matmul, target)):
+    for at, row in sorted(enumerate(instructions(matmul, target)), key=lambda pair: not pair[1].scales):
         heights = [side for side in _SIDES if side < 2 * max(matmul.rows, row.shape.m)]
         widths = [side for side in _SIDES if side < 2 * max(matmul.columns, row.shape.n, _SIDES[0])]
-        depths = (matmul.scale_block,) if matmul.scale_block else _DEPTHS
+        depths = (matmul.scale_block,) if matmul.scale_block and not row.scales else _DEPTHS
         choices = product(heights, widths, depths, _WARPS, _stages(target))
         for rows, columns, depth, warps, stages in choices if row.modifier != SATURATING else ():
             config = WarpConfig(rows, columns, depth, *warps, stages, at)
@@ -114,9 +139,13 @@ def _stages(target: Target) -> tuple[int, ...]:
 
 
 def _stage_bytes(config: WarpConfig, row: MatrixInstruction) -> int:
-    return (
-        config.rows * unpacked_size(row.a.dtype) + config.columns * unpacked_size(row.b.dtype)
-    ) * config.depth
+    scales = (config.rows + config.columns) / row.block if row.scales else 0
+    return int((config.rows * _size(row, row.a) + config.columns * _size(row, row.b) + scales) * config.depth)
+
+
+def _size(row: MatrixInstruction, operand: Operand) -> float:
+    """The bytes of a value in shared memory."""
+    return bits(operand.dtype) / 8 if warp.stays_packed(row, operand) else unpacked_size(operand.dtype)
 
 
 def _sums(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: Target) -> int:
@@ -137,7 +166,9 @@ def _misfit(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: 
         return f"each warp needs whole tiles of {row.name}"
     if config.stages < 2:
         return "it needs at least two stages"
-    if matmul.scale_block and config.depth != matmul.scale_block:
+    if row.scales and (config.depth % (_REGISTER * row.block) or matmul.depth % config.depth):
+        return f"a stage must be a multiple of {_REGISTER * row.block} deep that divides K"
+    if matmul.scale_block and not row.scales and config.depth != matmul.scale_block:
         return f"a stage must be one block of scales, {matmul.scale_block} deep"
     if warp.promotes(matmul, row) and config.depth > (matmul.scale_block or PROMOTION):
         return f"precise sums are promoted once a stage, which may be {PROMOTION} deep at most"
@@ -158,7 +189,7 @@ def _spills(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: 
     if vendor(arch).copies_asynchronously:
         return False
     sides = config.rows // config.warps_down + config.columns // config.warps_across
-    live = _stage_bytes(config, row) // config.warps + sides * row.shape.k * unpacked_size(row.a.dtype)
+    live = _stage_bytes(config, row) // config.warps + sides * row.shape.k * _size(row, row.a)
     return (
         _sums(matmul, config, row, target) + live // (arch.warp_size * _REGISTER)
         > _MOST_LIVE * arch.warp_size // 32
@@ -196,8 +227,8 @@ def _block_cost(
     stage, warps = _stage_bytes(config, row), resident * config.warps
     # Each warp loads, and perhaps widens, all that it multiplies.
     reads = (
-        (row.a, config.rows * config.depth * config.warps_across * unpacked_size(row.a.dtype)),
-        (row.b, config.columns * config.depth * config.warps_down * unpacked_size(row.b.dtype)),
+        (row.a, config.rows * config.depth * config.warps_across * _size(row, row.a)),
+        (row.b, config.columns * config.depth * config.warps_down * _size(row, row.b)),
     )
     per_word = sum(size * _STEPS_A_WORD[x.widened_to] for x, size in reads) + stage * _STEPS_TO_COPY_A_WORD
     steps = per_word / (lanes * _REGISTER) + _products(config, row) * config.warps
@@ -207,7 +238,7 @@ def _block_cost(
         steps / min(warps * _STEPS_A_CYCLE, _SCHEDULERS),
         (stage + sum(size for _, size in reads)) / _SHARED_BYTES_A_CYCLE,
         stage / _L2_BYTES_A_CYCLE,
-        fresh * config.columns * unpacked_size(row.b.dtype) * config.depth / _DRAM_BYTES_A_CYCLE,
+        fresh * config.columns * _size(row, row.b) * config.depth / _DRAM_BYTES_A_CYCLE,
         _LATENCY / (resident * (config.stages - 1)),
     )
     each = max(limits) + _IMPERFECT_OVERLAP * sum(limits) + _STAGE_OVERHEAD / resident

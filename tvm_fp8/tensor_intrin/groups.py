@@ -19,6 +19,10 @@ def get_intrin_group(
     A is [m, k] and B is [n, k]; fragments have the scope "local".
     """
     row = synchronous_instruction(instruction)
+    if row.scales:
+        raise Error(
+            f"{row.name} takes block scales, and has no group: give an MX matmul to `schedule_matmul`"
+        )
     if out_dtype not in (None, row.d.dtype):
         raise Error(f"{row.name} accumulates in {row.d.dtype}, not {out_dtype}: cast the sums afterwards")
     for what, scope, allowed in (("load", load_scope, SHARED_SCOPES), ("store", store_scope, STORE_SCOPES)):

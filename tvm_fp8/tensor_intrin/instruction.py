@@ -83,6 +83,12 @@ class MatrixInstruction:
                 raise ValueError(f"{self.name}: a layout of {operand.layout.shape} for an operand of {shape}")
 
     @property
+    def block(self) -> int:
+        """The extent of k that shares a scale: all of it, if it takes none in registers."""
+        layout = self.scales[0].layout if self.scales else None
+        return self.shape.k // layout.shape[1] if layout else self.shape.k
+
+    @property
     def name(self) -> str:
         """As in "wgmma_m64n128k32_e4m3_e5m2". Stored traces hold it, so it never changes."""
         shape = "m{}n{}k{}".format(*self.shape)

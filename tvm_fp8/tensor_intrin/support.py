@@ -23,6 +23,7 @@ EVIDENCE = {
     Feature.MFMA: SIMULATED,
     Feature.MFMA_FNUZ: SIMULATED,
     Feature.MFMA_FP8: SIMULATED,
+    Feature.MFMA_SCALE: SIMULATED,
 }
 
 _INTRODUCTION = f"""\
@@ -47,7 +48,8 @@ sums at int32's ends; it is never picked unasked. `widen` keeps FP8 in memory an
 registers for the 16-bit instruction: this serves cards with no FP8 tensor cores, and 16-bit activations
 with FP8 weights. FP8 `mma` is native on sm_89 and sm_120. On sm_90 and sm_100 the assembler turns it into
 16-bit instructions, so the H100 shows that its layouts are right, but not how Ada rounds its sums.
-`pair`, `ws` and `mx` are forms of `tcgen05`, and `f8f6f4` is a kind of `mma`: see [Blackwell](blackwell.md).
+`pair` and `ws` are forms of `tcgen05`, `f8f6f4` is a kind of `mma`, and `mx` applies MX scales: see
+[Blackwell](blackwell.md) and [AMD GPUs](amd.md). `mma` of the shape m16n8k64 takes only e2m1.
 """
 
 

@@ -131,7 +131,8 @@ def _copy(
 
 
 def _compute(row: MatrixInstruction, scope: str) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
-    (m, n, k), total = row.shape, row.d.dtype
+    """With scales, it covers the product of one block: the pipeline folds in the rest."""
+    (m, n, _), k, total = row.shape, row.block, row.d.dtype
 
     def function(implementation: bool) -> tirx.PrimFunc:
         @T.prim_func(s_tir=True)

@@ -1,10 +1,11 @@
 """The instructions that one warp runs on operands in its registers."""
 
+from dataclasses import replace
 from itertools import product
 
-from ..hardware.formats import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
+from ..hardware.formats import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, SUB_BYTE
 from ..hardware.targets import Feature
-from ..ir import unpacked_size
+from ..ir import bits, unpacked_size
 from . import tcgen05
 from .instruction import MatrixInstruction, Operand, Shape
 from .layout import COLUMN, ROW, Digit, FragmentLayout
@@ -14,6 +15,7 @@ FNUZ = (E4M3_FNUZ.dtype, E5M2_FNUZ.dtype)
 INT8 = ("int8", "uint8")
 HALVES = ("float16", "bfloat16")
 SATURATING, WIDENING, F8F6F4 = "satfinite", "widen", "f8f6f4"
+MX_BLOCK = 32
 
 
 def _quads(run: int) -> tuple[Digit, Digit]:
@@ -24,18 +26,32 @@ def _quads(run: int) -> tuple[Digit, Digit]:
 _MMA_SUMS = FragmentLayout(_quads(2), (Digit(2, COLUMN, 1), Digit(2, ROW, 8)))
 
 
-def _mma(k: int, a: str, b: str, d: str, needs: Feature, modifier: str = "") -> MatrixInstruction:
-    word = 4 // unpacked_size(a)  # the values in a register
+def _mma(
+    k: int, a: str, b: str, d: str, needs: Feature, modifier: str = "", packed: bool = False
+) -> MatrixInstruction:
+    word = 32 // bits(a) if packed else 4 // unpacked_size(a)  # the values in a register
     run, runs = Digit(word, COLUMN, 1), Digit(k // (4 * word), COLUMN, 4 * word)
     return MatrixInstruction(
         "mma",
         Shape(16, 8, k),
-        Operand(a, FragmentLayout(_quads(word), (run, Digit(2, ROW, 8), runs))),
-        Operand(b, FragmentLayout(_quads(word), (run, runs))),
+        Operand(a, FragmentLayout(_quads(word), (run, Digit(2, ROW, 8), runs)), packed=packed),
+        Operand(b, FragmentLayout(_quads(word), (run, runs)), packed=packed),
         Operand(d, _MMA_SUMS),
         needs,
         modifier,
     )
+
+
+def _scaled_mma(k: int, a: str, b: str) -> MatrixInstruction:
+    """kind::mxf8f6f4, or kind::mxf4 at twice its k.
+
+    The first two lanes of a quad give the scales of its two rows of A, and the first those of its row of B.
+    """
+    blocks = (Digit(k // MX_BLOCK, COLUMN, 1),)
+    of_a = FragmentLayout((Digit(2, ROW, 8), Digit(2, ROW, 0), Digit(8, ROW, 1)), blocks)
+    of_b = FragmentLayout((Digit(4, ROW, 0), Digit(8, ROW, 1)), blocks)
+    row = _mma(k, a, b, "float32", Feature.MMA_F8F6F4, tcgen05.MICROSCALED, packed=k > MX_BLOCK)
+    return replace(row, scales=(Operand(E8M0.dtype, of_a), Operand(E8M0.dtype, of_b)))
 
 
 def _widening_mma(a: str, b: str, wide: str) -> MatrixInstruction:
@@ -59,6 +75,9 @@ def _widening_mma(a: str, b: str, wide: str) -> MatrixInstruction:
 MMA_FP8 = [_mma(k, a, b, "float32", Feature.MMA_FP8) for k, a, b in product((32, 16), OCP, OCP)]
 MMA_F8F6F4 = [
     _mma(32, a, b, "float32", Feature.MMA_F8F6F4, F8F6F4) for a, b in product(tcgen05.DTYPES, repeat=2)
+]
+MMA_SCALED = [_scaled_mma(64, E2M1.dtype, E2M1.dtype)] + [
+    _scaled_mma(32, a, b) for a, b in product(tcgen05.DTYPES, repeat=2)
 ]
 MMA_INT8 = [
     _mma(k, a, b, "int32", Feature.MMA_SYNC, modifier)
@@ -91,6 +110,23 @@ def _amd(family: str, size: int, k: int, a: str, b: str, needs: Feature) -> Matr
     )
 
 
+def _scaled_mfma(a: str, b: str) -> MatrixInstruction:
+    """Group g of 16 lanes gives the scales of block g, and holds that block of FP6 or FP4.
+
+    Of FP8, it holds 16 values from each half of k.
+    """
+
+    def operand(dtype: str) -> Operand:
+        run = MX_BLOCK if dtype in SUB_BYTE else 16
+        values = Digit(run, COLUMN, 1), Digit(MX_BLOCK // run, COLUMN, 4 * run)
+        layout = FragmentLayout((Digit(16, ROW, 1), Digit(4, COLUMN, run)), values)
+        return Operand(dtype, layout, packed=dtype in SUB_BYTE)
+
+    scales = Operand(E8M0.dtype, FragmentLayout((Digit(16, ROW, 1), Digit(4, COLUMN, 1)), ()))
+    row = _amd("mfma", 16, 128, a, b, Feature.MFMA_SCALE)
+    return replace(row, a=operand(a), b=operand(b), modifier=tcgen05.MICROSCALED, scales=(scales, scales))
+
+
 _SAME_HALVES = [(half, half) for half in HALVES]
 RDNA4_WMMA = [_amd("wmma", 16, 16, a, b, Feature.WMMA_FP8) for a, b in (*product(OCP, OCP), *_SAME_HALVES)]
 CDNA_MFMA = [
@@ -102,6 +138,9 @@ CDNA_MFMA = [
     )
     for (size, k), (a, b) in product(((16, 32), (32, 16)), pairs)
 ]
+MFMA_SCALED = [_scaled_mfma(a, b) for a, b in product(tcgen05.DTYPES, repeat=2)]
 
-# Where several rows can do a job, the earliest is the best.
-WARP_ROWS = MMA_FP8 + MMA_F8F6F4 + MMA_INT8 + MMA_HALVES + MMA_WIDENING + RDNA4_WMMA + CDNA_MFMA
+# Where several rows can do a job, the earliest is the best, but for those that also apply its scales.
+# Tuning records count in this order, so new rows go last.
+UNSCALED_ROWS = MMA_FP8 + MMA_F8F6F4 + MMA_INT8 + MMA_HALVES + MMA_WIDENING + RDNA4_WMMA + CDNA_MFMA
+WARP_ROWS = UNSCALED_ROWS + MMA_SCALED + MFMA_SCALED

@@ -64,7 +64,7 @@ def test_each_nvidia_row_becomes_its_instruction(arch, rows, tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", [name for name, x in ARCHITECTURES.items() if x.has(Feature.MMA_SYNC)])
 def test_each_nvidia_architecture_assembles_all_its_rows(arch):
-    rows = [row for row in warp.WARP_ROWS if ARCHITECTURES[arch].has(row.needs)]
+    rows = [row for row in warp.UNSCALED_ROWS if ARCHITECTURES[arch].has(row.needs)]
     assert tvm_fp8.assembly(together(rows), arch).count("mma.sync.aligned") == len(rows)
 
 

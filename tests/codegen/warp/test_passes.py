@@ -9,6 +9,7 @@ from tests.support.pass_examples import Around, assert_as_documented, docstring
 from tests.support.warp_kernels import by_hand, matmul
 from tvm_fp8 import tir
 from tvm_fp8.codegen import warp, workspace
+from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
 from tvm_fp8.schedule import WarpConfig, schedule_matmul
 
 
@@ -34,7 +35,11 @@ def test_a_step_on_one_kernel(step, monkeypatch):
         return seen[-1]
 
     monkeypatch.setattr(warp, "_STEPS", [watched if x is step else x for x in warp._STEPS])
-    build(by_hand("mma_m16n8k32_s8_s8", (1, 1, 2))[0] if step is warp.place_barriers else tiled())
+    if step in (warp.fold_scales, warp.stage_inputs):
+        func = gemm_func(GemmSpec(8, 256, scale_a="1x32", scale_b="1x32", m=16))
+        build(schedule_matmul(func, "sm_120a", WarpConfig(16, 8, 128, 1, 1, 2, 4)).mod, "sm_120a")
+    else:
+        build(by_hand("mma_m16n8k32_s8_s8", (1, 1, 2))[0] if step is warp.place_barriers else tiled())
     if step is warp.verify:
         assert seen[0].same_as(seen[1])
     else:
@@ -51,6 +56,7 @@ def test_adding_the_lanes(monkeypatch):
 WHOLE_FUNCTIONS = {
     "lower_warp_tiles": (warp, tiled, "sm_80"),
     "settle_grids": (warp.grids, lambda: tiled(m=te.var("m")), "sm_80"),
+    "join_ramps": (warp.ramps, lambda: gemm_func(GemmSpec(8, 256, "float16", m=16)), "sm_80"),
     "complete_barriers": (warp.amd, lambda: by_hand("mfma_m16n16k16_f16_f16")[0], "gfx90a"),
     "allocate_in_stream_order": (workspace, lambda: tiled(k=255), "sm_80"),
 }

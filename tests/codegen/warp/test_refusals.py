@@ -29,7 +29,7 @@ def refused(mod, target, reason):
         ("wmma_m32n32k16_e4m3_e4m3", {}, "shape must be one of m16n16k16"),
         ("wmma_m16n16k16_e4m3fnuz_e4m3fnuz", {}, "types must be one of e4m3_e4m3"),
         ("mma_m16n8k32_s8_e4m3", {}, "types must be"),
-        (f"{MMA}_satfinite", {}, "modifier must be one of none, f8f6f4, not satfinite"),
+        (f"{MMA}_satfinite", {}, "modifier must be one of none, f8f6f4, mx, not satfinite"),
         (f"{WMMA}_clamp", {}, "modifier must be one of none, not clamp"),
         (f"{WMMA}_neg", {}, "modifier must be one of none, not neg"),
         ("xmma_m16n8k32_s8_s8", {}, "family must be"),

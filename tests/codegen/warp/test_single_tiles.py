@@ -31,7 +31,7 @@ def check(run, row, arch=None, **choices):
     np.testing.assert_array_equal(got, product(a, b))
 
 
-@each(warp.WARP_ROWS)
+@each(warp.UNSCALED_ROWS)
 def test_one_tile_in_the_simulator(row):
     check(simulated, row)
 

@@ -6,7 +6,7 @@ import pytest
 import tvm
 
 import tvm_fp8
-from tests.support.blackwell_cases import E2M1, E2M3, E3M2, MX, of
+from tests.support.blackwell_cases import E2M1, E2M3, E3M2, of
 from tests.support.gemm_oracle import E4M3, assert_equal
 from tests.support.tile_cases import BLOCKS, problem
 from tests.support.warp_kernels import by_hand, on_gpu, sass, simulated
@@ -47,6 +47,6 @@ def test_a_ragged_gemm(run, gemm):
     assert_equal(run(mod, ARCH, inputs, expected.shape, "float32"), expected)
 
 
-def test_a_large_mx_gemm_assembles_without_spills(tmp_path):
-    mod = tir.scheduled(gemm_func(of(E2M1, E3M2, n=4096, **MX)), tvm_fp8.target(ARCH))
+def test_a_large_gemm_assembles_without_spills(tmp_path):
+    mod = tir.scheduled(gemm_func(of(E2M1, E3M2, n=4096, expected_rows=64, **BLOCKS)), tvm_fp8.target(ARCH))
     assert set(re.findall(r"\b\wMMA\S+", sass(mod, ARCH, tmp_path))) == {"QMMA.16832.F32.E2M1.E3M2"}

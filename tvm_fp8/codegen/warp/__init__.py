@@ -14,14 +14,26 @@ from .fragments import distribute_fragments
 from .grids import settle_grids
 from .kernel import Kernel, Vendor, is_collective, is_launch, map_children
 from .nvidia import Nvidia
+from .ramps import join_ramps
 from .ring import pipeline_copies
+from .scales import fold_scales
+from .staging import stage_inputs
 from .swizzle import mark_operands, swizzle_operands
 from .verify import check_architecture, launch_lanes, verify
 
-__all__ = ["complete_barriers", "lower_warp_tiles", "settle_grids", "vendor"]
+__all__ = ["complete_barriers", "join_ramps", "lower_warp_tiles", "settle_grids", "vendor"]
 
 _VENDORS: dict[str, Callable[[Architecture], Vendor]] = {"cuda": Nvidia, "rocm": Amd}
-_STEPS = (verify, place_barriers, pipeline_copies, mark_operands, distribute_fragments, swizzle_operands)
+_STEPS = (
+    fold_scales,
+    stage_inputs,
+    verify,
+    place_barriers,
+    pipeline_copies,
+    mark_operands,
+    distribute_fragments,
+    swizzle_operands,
+)
 
 
 def vendor(arch: Architecture) -> Vendor:

@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 
 from tvm import tirx
 
-from ...hardware.formats import FORMATS
+from ...hardware.formats import E2M1, E2M3, E3M2, E4M3, E5M2, FORMATS
 from ...hardware.targets import Architecture, Feature, architecture
-from ...ir import Expr, Stmt, op_name, seq
+from ...ir import Expr, Stmt, bits, op_name, seq
 from ...tensor_intrin.instruction import MatrixInstruction, Operand
 from .kernel import Place, Run, load_runs, map_children
+from .registers import pack
 
 _KINDS = {4: "fp8", 5: "bf8"}  # AMD's names, by exponent bits. The architecture decides on OCP or FNUZ.
 _HALVES = {
@@ -18,10 +19,13 @@ _HALVES = {
     ("mfma", "float16"): "f16",
     ("mfma", "bfloat16"): "bf16.1k",
 }
+_FORMAT_CODES = {fmt.dtype: code for code, fmt in enumerate((E4M3, E5M2, E2M3, E3M2, E2M1))}  # with scales
 _ONLY_SHARED_MEMORY = 0xC07F  # CDNA's s_waitcnt lgkmcnt(0), with the other two counters at their maxima
 
 
 def intrinsic_name(row: MatrixInstruction) -> str:
+    if row.scales:
+        return "llvm.amdgcn.mfma.scale.f32.{}x{}x{}.f8f6f4".format(*row.shape)
     if row.a.dtype in FORMATS:
         types = "".join(f".{_KINDS[FORMATS[operand.dtype].exponent_bits]}" for operand in (row.a, row.b))
     else:
@@ -32,7 +36,7 @@ def intrinsic_name(row: MatrixInstruction) -> str:
 def _operand_type(row: MatrixInstruction, words: int) -> str:
     """As LLVM declares it: bfloat16 goes as integers, and FP8 as whole words."""
     if row.a.dtype in FORMATS:
-        return "int64" if row.family == "mfma" else f"int32x{words}"
+        return "int64" if row.family == "mfma" and not row.scales else f"int32x{words}"
     return f"{'float16' if row.a.dtype == 'float16' else 'int16'}x{2 * words}"
 
 
@@ -47,11 +51,20 @@ class Amd:
     def load(self, operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
         return load_runs(operand, tile, runs, lane)
 
-    def multiply(self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place]) -> Stmt:
+    def pack(self, operand: Operand, values: list[Expr]) -> list[Expr]:
+        return pack(values, bits(operand.dtype))
+
+    def multiply(
+        self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place], *scales: Place
+    ) -> Stmt:
         operands = [tirx.reinterpret(_operand_type(row, len(x)), x[0].load(len(x))) for x in (a, b)]
-        no_broadcast = [tirx.const(0, "int32")] * 3 if row.family == "mfma" else []  # cbsz, abid and blgp
+        zero = tirx.const(0, "int32")
+        rest = [zero] * 3 if row.family == "mfma" else []  # cbsz, abid and blgp: no broadcast
+        if scales:  # each follows the number of its byte
+            rest = [tirx.const(_FORMAT_CODES[x.dtype], "int32") for x in (row.a, row.b)]
+            rest += [x for scale in scales for x in (zero, tirx.reinterpret("int32", scale.load()))]
         sums = tirx.call_llvm_pure_intrin(
-            f"float32x{len(d)}", intrinsic_name(row), *operands, d[0].load(len(d)), *no_broadcast
+            f"float32x{len(d)}", intrinsic_name(row), *operands, d[0].load(len(d)), *rest
         )
         return d[0].store(sums, len(d))
 

@@ -8,7 +8,7 @@ from ...tensor_intrin.ops import MMA_SYNC
 from ...tensor_intrin.synchronous import RING
 from .kernel import Kernel, annotated, barrier, is_shared, map_children, refusal
 from .nvidia import proxy_fence
-from .verify import collectives, controls, nearest_loop, shared_operands
+from .verify import collectives, computed_operands, controls, nearest_loop, shared_operands
 
 
 def place_barriers(kernel: Kernel) -> Stmt:
@@ -66,4 +66,4 @@ def _writes(stmt: Stmt) -> bool:
 
 
 def _reads(stmt: Stmt) -> bool:
-    return any(shared_operands(x) for x, _, _ in collectives(stmt))
+    return any(shared_operands(x) for x, _, _ in collectives(stmt)) or bool(computed_operands(stmt))

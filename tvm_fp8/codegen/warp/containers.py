@@ -1,4 +1,4 @@
-"""mma.sync with kind::f8f6f4, whose registers give every value a byte, as a tile in shared memory does."""
+"""sm_120's kinds of mma.sync. All but kind::mxf4 give every value a byte, as a tile in shared memory does."""
 
 from tvm import tirx
 from tvm.script import tirx as T
@@ -10,17 +10,17 @@ from ...legalize.values import to_bits
 from ...tensor_intrin.instruction import MatrixInstruction, Operand
 from .kernel import WORD, Place, Run
 
-_SHIFTS = {E2M1.dtype: 2}  # FP4 lies in the middle of its byte, and FP6 at the bottom
+SHIFTS = {E2M1.dtype: 2}  # FP4 lies in the middle of its byte, and FP6 at the bottom
 
-# TVM bug: `T.ptx` lacks this instruction.
-_HELPER = """__forceinline__ __device__ void {name}(
-    float* d, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {{
-  asm volatile("mma.sync.aligned.m16n8k32.row.col.kind::f8f6f4.f32.{a}.{b}.f32 "
-               "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+# TVM bug: `T.ptx` lacks these instructions.
+_HELPER = """__forceinline__ __device__ void {name}(float* d, {parameters}) {{
+  asm volatile("mma.sync.aligned.m16n8k{k}.row.col.kind::{kind}.f32.{a}.{b}.f32{scale} "
+               "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}}{selectors};"
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-               : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+               : {inputs});
 }}
 """
+_SELECTORS = ", {%10}, {0, 0}, {%11}, {0, 0}"  # each scale comes from the first bytes of a quad's first lanes
 
 
 def load(operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
@@ -28,7 +28,7 @@ def load(operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
     assert operand.layout
     (row, column), shift = (
         operand.layout.coordinate(lane, 0),
-        tirx.const(_SHIFTS.get(operand.dtype, 0), "uint32"),
+        tirx.const(SHIFTS.get(operand.dtype, 0), "uint32"),
     )
 
     def word(run: Run) -> Expr:
@@ -38,7 +38,18 @@ def load(operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
     return ir.seq(*[run.registers[0].store(word(run)) for run in runs])
 
 
-def multiply(row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place]) -> Stmt:
-    name = f"fp8_{row.name}"
-    source = _HELPER.format(name=name, a=row.a.short_name, b=row.b.short_name)
-    return ir.seq(T.cuda.func_call(name, d[0].address(), *[x.load() for x in a + b], source_code=source))
+def multiply(row: MatrixInstruction, d: list[Place], inputs: list[Place]) -> Stmt:
+    """The inputs are the registers of A, of B, and of their scales."""
+    name, kind = f"fp8_{row.name}", "f4" if row.a.packed else "f8f6f4"
+    source = _HELPER.format(
+        name=name,
+        parameters=", ".join(f"unsigned x{at}" for at in range(len(inputs))),
+        inputs=", ".join(f'"r"(x{at})' for at in range(len(inputs))),
+        k=row.shape.k,
+        kind=f"mx{kind}.block_scale.scale_vec::{row.shape.k // row.block}X" if row.scales else kind,
+        a=row.a.short_name,
+        b=row.b.short_name,
+        scale=f".{row.scales[0].short_name}" if row.scales else "",
+        selectors=_SELECTORS if row.scales else "",
+    )
+    return ir.seq(T.cuda.func_call(name, d[0].address(), *[x.load() for x in inputs], source_code=source))

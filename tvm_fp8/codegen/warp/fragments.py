@@ -12,7 +12,9 @@ from typing import Any
 from tvm import tirx
 
 from ... import ir
+from ...hardware.formats import FORMATS
 from ...ir import Buffer, Expr, Stmt
+from ...legalize.packing import HIGH_FIRST
 from ...tensor_intrin.instruction import MatrixInstruction, Operand
 from ...tensor_intrin.layout import COLUMN, FragmentLayout
 from ...tensor_intrin.ops import MMA_SYNC
@@ -26,13 +28,16 @@ from .kernel import (
     Run,
     annotated,
     can_transpose,
+    clamped,
     instruction_of,
+    is_shared,
     loop,
     map_children,
     new_buffer,
     refusal,
 )
-from .verify import collectives, leaves, loads_operand, nearest_loop
+from .registers import Reader
+from .verify import collectives, computed_operands, leaves, loads_operand, nearest_loop
 
 _MOST_ELEMENTS = 1024  # of a fragment, in one thread: 256 registers of four bytes
 
@@ -65,7 +70,23 @@ def distribute_fragments(kernel: Kernel) -> Stmt:
         T.ptx.mma(c_global_local[0, 0, 0], ..., c_global_local[0, 0, 3], ...)
         c[i * 16 + (lane // 4 % 8 + ...), j * 8 + (lane % 4 * 2 + ...] = results[T.Ramp(0, 1, 2)]
     """
+    kernel = kernel.with_body(_unroll_computed(kernel.body))
     return _Distributor(kernel).visit(kernel.body, None)
+
+
+def _unroll_computed(body: Stmt) -> Stmt:
+    """The steps of K then shift by constants, and can share the words that they read."""
+    computed = set(computed_operands(body))
+
+    def visit(stmt: Stmt) -> Stmt:
+        unrolled = isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.UNROLLED
+        if not (unrolled and computed.intersection(parts := ir.statements(stmt.body))):
+            return map_children(stmt, visit) if computed.intersection(ir.find(stmt, tirx.For)) else stmt
+        step = ir.seq(*[x for x in parts if not isinstance(x, tirx.AllocBuffer)])
+        steps = [ir.substitute(step, {stmt.loop_var: stmt.min + at}) for at in range(int(stmt.extent))]
+        return ir.seq(*[x for x in parts if isinstance(x, tirx.AllocBuffer)], *steps)
+
+    return visit(body)
 
 
 class _Distributor:
@@ -73,15 +94,15 @@ class _Distributor:
         self.kernel = kernel
         self.fragments: dict[Buffer, Fragment] = {}
         self.indexing: list[Expr] = []  # the indices of registers
-        found = list(collectives(kernel.body))
+        self.computed, found = set(computed_operands(kernel.body)), list(collectives(kernel.body))
         for stmt, row, where in found:
             if MMA_SYNC.matches(stmt):
                 mma = Mma.of(stmt)
-                for place, operand in ((mma.d, row.d), (mma.a, row.a), (mma.b, row.b)):
+                for place, operand in ((mma.d, row.d), *mma.inputs):
                     if operand.layout:
                         self.declare(place.buffer, operand, row, where)
         for stmt, row, where in found:
-            if annotated(stmt, LANES) and not loads_operand(row, Nest.of(stmt)):
+            if annotated(stmt, LANES) and not (stmt in self.computed or loads_operand(row, Nest.of(stmt))):
                 for place in Nest.of(stmt).accesses:
                     if place.buffer.scope() == "local":
                         self.declare(place.buffer, Operand(str(place.buffer.dtype), row.d.layout), row, where)
@@ -108,7 +129,8 @@ class _Distributor:
             )
         # Sums are addressed one by one; operands only as words.
         packed = operand.layout != row.d.layout
-        count = operand.layout.values * ir.unpacked_size(operand.register_dtype) // WORD if packed else None
+        size = ir.bits(operand.dtype) if operand.packed else 8 * ir.unpacked_size(operand.register_dtype)
+        count = ir.ceil_div(operand.layout.values * size, 8 * WORD) if packed else None
         tiles = *shape[:-2], ir.ceil_div(shape[-2], m), ir.ceil_div(shape[-1], n)
         dtype = "uint32" if packed or operand.dtype == "int32" else operand.dtype  # as `T.ptx` wants them
         registers = new_buffer((*tiles, count or operand.layout.values), dtype, buffer.name, "local")
@@ -128,6 +150,13 @@ class _Distributor:
                     )
 
     def visit(self, stmt: Stmt, where: Any) -> Stmt:
+        if self.computed.intersection(parts := ir.statements(stmt)):
+            reader, done = Reader(self.kernel), []
+            for part in parts:
+                if ir.find(part, tirx.BufferStore, lambda store: is_shared(store.buffer)):
+                    reader = Reader(self.kernel)
+                done.append(self.compute(part, reader) if part in self.computed else self.visit(part, where))
+            return ir.seq(*done)
         if isinstance(stmt, tirx.AllocBuffer) and stmt.buffer in self.fragments:
             return tirx.AllocBuffer(self.fragments[stmt.buffer].registers)
         if MMA_SYNC.matches(stmt):
@@ -153,11 +182,11 @@ class _Distributor:
         return tile
 
     def multiply(self, mma: Mma, where: Any) -> Stmt:
-        d, a, b = (
+        d, a, b, *scales = (
             self.fragments[place.buffer].of_tile(self.tile(place, where)) if operand.layout else [place]
-            for place, operand in ((mma.d, mma.row.d), (mma.a, mma.row.a), (mma.b, mma.row.b))
+            for place, operand in ((mma.d, mma.row.d), *mma.inputs)
         )
-        return self.kernel.vendor.multiply(mma.row, d, a, b)
+        return self.kernel.vendor.multiply(mma.row, d, a, b, *[word for (word,) in scales])
 
     def corner(self, place: Place, rows: Any, columns: Any) -> Place | None:
         """Where `place` starts, if the two loops step through its last two axes."""
@@ -195,6 +224,37 @@ class _Distributor:
             for (r, c), words in _runs(fragment.operand).items():
                 runs.append(Run(i * m + r, j * k + c, [registers[word] for word in words], transposed))
         return self.kernel.vendor.load(fragment.operand, source, runs, self.kernel.lane)
+
+    def compute(self, stmt: Stmt, reader: Reader) -> Stmt:
+        """Each lane evaluates the elements that it holds."""
+        row, nest = instruction_of(stmt), Nest.of(stmt)
+        fragment, sink = (
+            self.fragments[nest.store.buffer],
+            self.corner(nest.accesses[0], nest.outer, nest.inner),
+        )
+        operand, layout = fragment.operand, fragment.layout
+        (m, k), rows, columns = layout.shape, int(nest.outer.extent), int(nest.inner.extent)
+        if sink is None or nest.guard is not None or rows % m or columns % k:
+            raise refusal(stmt, f"an operand must be computed in whole {m}×{k} tiles: pad the matmul")
+        if operand.widened_to or any(x.buffer in self.fragments for x in nest.accesses[1:]):
+            raise refusal(stmt, f"{row.name} needs {nest.store.buffer.name} to be a copy from shared memory")
+        # If both operands have neighbours exchanged, as in memory, the sum is the same.
+        exchange = operand.packed and all(FORMATS[x.dtype] in HIGH_FIRST for x in (row.a, row.b))
+        (*lead, down, across), parts = self.tile(sink, stmt), []
+        for i, j in product(range(rows // m), range(columns // k)):
+            places = [layout.coordinate(self.kernel.lane, at ^ exchange) for at in range(layout.values)]
+            values = [
+                reader.value(
+                    ir.substitute(
+                        nest.store.value, {nest.outer.loop_var: i * m + r, nest.inner.loop_var: j * k + c}
+                    )
+                )
+                for r, c in places
+            ]
+            parts += reader.take_loads()
+            registers = fragment.of_tile((*lead, down + i, across + j))
+            parts += map(Place.store, registers, self.kernel.vendor.pack(operand, values))
+        return ir.seq(*parts)
 
     def elementwise(self, row: MatrixInstruction, nest: Nest) -> Stmt:
         kernel, layout = self.kernel, row.d.layout
@@ -239,7 +299,7 @@ class _Distributor:
             def read(load: Any) -> Expr:
                 if load.source in self.fragments:
                     return _as(ir.dtype_of(load), register(Place.of(load), group * together + step).load())
-                return load if guard is None else _clamped(load)
+                return load if guard is None else clamped(load)
 
             return at(step, ir.rewrite(nest.store.value, ir.Load, read))
 
@@ -262,12 +322,6 @@ class _Distributor:
 def _as(dtype: str, value: Expr) -> Expr:
     """The same bits. Not a cast, since the simplifier takes what comes from uint32 to be positive."""
     return value if ir.dtype_of(value) == dtype else tirx.reinterpret(dtype, value)
-
-
-def _clamped(load: Any) -> Expr:
-    """Safe to evaluate outside its guard."""
-    pairs = zip(load.indices, load.source.shape, strict=True)
-    return load.source[tuple(tirx.max(tirx.min(index, extent - 1), 0) for index, extent in pairs)]
 
 
 def _runs(operand: Operand) -> dict[tuple[int, int], list[int]]:

@@ -71,7 +71,12 @@ class Vendor(Protocol):
     def load(self, operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
         """Shared memory to registers."""
 
-    def multiply(self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place]) -> Stmt:
+    def pack(self, operand: Operand, values: list[Expr]) -> list[Expr]:
+        """The registers that hold one lane's values of a tile."""
+
+    def multiply(
+        self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place], *scales: Place
+    ) -> Stmt:
         """One MMA on registers. An operand that stays in shared memory is the corner of its tile."""
 
 
@@ -83,11 +88,19 @@ class Mma:
     d: Place
     a: Place
     b: Place
+    scales: tuple[Place, ...]
 
     @staticmethod
     def of(stmt: Stmt) -> "Mma":
         name, *addresses = stmt.value.args
-        return Mma(synchronous_instruction(str(name.value)), *(Place.of(x.args[0]) for x in addresses))
+        d, a, b, *scales = (Place.of(x.args[0]) for x in addresses)
+        return Mma(synchronous_instruction(str(name.value)), d, a, b, tuple(scales))
+
+    @property
+    def inputs(self) -> list[tuple[Place, Operand]]:
+        return [
+            *zip((self.a, self.b, *self.scales), (self.row.a, self.row.b, *self.row.scales), strict=False)
+        ]
 
 
 @dataclass(frozen=True)
@@ -113,6 +126,10 @@ class Nest:
         if not plain or not isinstance(body, tirx.BufferStore):
             raise refusal(loop, "a tile must be two loops of constant extent around one store")
         return Nest(loop, inner, ir.all_of(guards), body)
+
+    def with_value(self, value: Expr) -> Stmt:
+        store = ir.when(self.guard, Place.of(self.store).store(value))
+        return map_children(self.outer, lambda _: map_children(self.inner, lambda _: store))
 
     @property
     def accesses(self) -> list[Place]:
@@ -236,8 +253,16 @@ def new_buffer(shape: Any, dtype: str, name: str, scope: str) -> Buffer:
     return tirx.decl_buffer(tuple(shape), dtype, name, scope=scope, layout=None)
 
 
-def loop(var: Any, extent: Expr, *body: Any, kind: int = tirx.ForKind.UNROLLED) -> Stmt:
-    return tirx.For(var, ir.like(var, 0), ir.like(var, extent), kind, ir.seq(*body))
+def loop(
+    var: Any, extent: Expr, *body: Any, kind: int = tirx.ForKind.UNROLLED, annotations: Any = None
+) -> Stmt:
+    return tirx.For(var, ir.like(var, 0), ir.like(var, extent), kind, ir.seq(*body), annotations=annotations)
+
+
+def clamped(load: Any) -> Expr:
+    """Safe to evaluate outside its guard."""
+    pairs = zip(load.indices, load.source.shape, strict=True)
+    return load.source[tuple(tirx.max(tirx.min(index, extent - 1), 0) for index, extent in pairs)]
 
 
 def can_transpose(vendor: Vendor, row: MatrixInstruction) -> bool:

@@ -8,13 +8,14 @@ from tvm.script import tirx as T
 
 from ... import ir
 from ...hardware.formats import SUB_BYTE
-from ...hardware.targets import Architecture
+from ...hardware.targets import Architecture, Feature
 from ...ir import Expr, Stmt
 from ...tensor_intrin import wgmma
 from ...tensor_intrin.instruction import MatrixInstruction, Operand, short_name
-from ...tensor_intrin.warp import F8F6F4, SATURATING
+from ...tensor_intrin.warp import SATURATING
 from . import containers
 from .kernel import Place, Run, load_runs, new_buffer
+from .registers import pack
 from .swizzle import layout_of
 from .verify import CORE_ROWS
 from .widen import widen
@@ -79,9 +80,16 @@ class Nvidia:
         ]
         return ir.seq(tirx.AllocBuffer(words), _load_matrices(tile, narrow, lane), *wide)
 
-    def multiply(self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place]) -> Stmt:
-        if row.modifier == F8F6F4:
-            return containers.multiply(row, d, a, b)
+    def pack(self, operand: Operand, values: list[Expr]) -> list[Expr]:
+        if operand.dtype in SUB_BYTE and not operand.packed:
+            return pack(values, 8, containers.SHIFTS.get(operand.dtype, 0))
+        return pack(values, ir.bits(operand.dtype))
+
+    def multiply(
+        self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place], *scales: Place
+    ) -> Stmt:
+        if row.needs == Feature.MMA_F8F6F4:
+            return containers.multiply(row, d, [*a, *b, *scales])
         sums = [place.load() for place in d]
         shape = "m{}n{}k{}".format(*row.shape)
         types = ".".join(short_name(operand.register_dtype) for operand in (row.d, row.a, row.b))

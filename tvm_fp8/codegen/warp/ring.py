@@ -8,6 +8,7 @@ from tvm import tirx
 from ... import ir
 from ...hardware.formats import SUB_BYTE
 from ...ir import Buffer, Expr, Stmt
+from ...legalize.values import REINTERPRET, reinterpret, vector
 from ...tensor_intrin.ops import MMA_SYNC
 from ...tensor_intrin.synchronous import BLOCK_COPY, RING
 from . import nvidia
@@ -144,9 +145,11 @@ def _copy(kernel: Kernel, nest: Nest, ring: Buffer, iteration: dict[Any, Expr], 
     sink = Place(ring, (k % stages, *nest.store.indices))
     column, columns = nest.inner.loop_var, int(nest.inner.extent)
     value, conditions = ir.zero_filled(nest.store.value)
+    if ir.op_name(value) == REINTERPRET:  # a copy moves bits
+        value = value.args[0]
     valid, source = ir.all_of(conditions), Place.of(value) if isinstance(value, ir.Load) else None
-    if source is not None and nest.guard is None:
-        for size in PIECES:
+    if source is not None and nest.guard is None and ir.bits(source.buffer.dtype) == ir.bits(ring.dtype):
+        for size in (x for x in PIECES if x >= width(ring)):
             ends = (source, valid), (Place.of(nest.store), None)
             if all(kernel.vectorizable(*end, column, size // width(ring), columns) for end in ends):
                 return _copy_pieces(kernel, nest, sink, source, valid, size, iteration)
@@ -175,13 +178,13 @@ def _copy_pieces(
     if kernel.vendor.copies_asynchronously:
         return Copy(deal.each(nvidia.copy_async(sink, source, size, valid)))
     held = new_buffer((deal.turns, words), "uint32", f"{sink.buffer.name}_held", "local")
-    slot, packed = Place(held, (deal.turn, 0)), f"uint32x{words}" if words > 1 else "uint32"
+    slot, packed = Place(held, (deal.turn, 0)), vector("uint32", words)
     zero = tirx.const(0, "uint32")
     fetch = ir.seq(
         slot.store(tirx.Broadcast(zero, words) if words > 1 else zero, words),
-        ir.when(valid, slot.store(tirx.reinterpret(packed, source.load(lanes)), words)),
+        ir.when(valid, slot.store(reinterpret(packed, source.load(lanes)), words)),
     )
-    put = sink.store(tirx.reinterpret(f"{sink.buffer.dtype}x{lanes}", slot.load(words)), lanes)
+    put = sink.store(reinterpret(vector(str(sink.buffer.dtype), lanes), slot.load(words)), lanes)
     return Copy(deal.each(fetch), deal.each(put), (held,))
 
 

@@ -14,8 +14,8 @@ from ...ir import Buffer, Expr, Stmt
 from ...tensor_intrin.ops import MMA_SYNC
 from ...tensor_intrin.warp import WIDENING
 from ..layouts.shared import CHUNK, SharedLayout
-from .kernel import Kernel, Place, is_shared, map_children, new_buffer, refusal, width
-from .verify import CORE_ROWS, collectives, leaves, nearest_loop, shared_operands
+from .kernel import Kernel, Nest, Place, is_shared, map_children, new_buffer, refusal, width
+from .verify import CORE_ROWS, collectives, computed_operands, leaves, nearest_loop, shared_operands
 
 STATIC_LIMIT = 48 * 1024  # of CUDA's scope "shared"
 _BY_DESCRIPTOR = "fp8.by_descriptor"  # on the allocation of every operand: whether wgmma reads it
@@ -48,6 +48,10 @@ def mark_operands(kernel: Kernel) -> Stmt:
             marks = readers.setdefault(place.buffer, {_BY_DESCRIPTOR: False, _PIECE: piece})
             if MMA_SYNC.matches(stmt):
                 marks |= {_BY_DESCRIPTOR: True, _PIECE: CHUNK}
+    for stmt in computed_operands(kernel.body):
+        for buffer in (x.buffer for x in Nest.of(stmt).accesses if is_shared(x.buffer)):
+            if int(buffer.shape[-1]) * width(buffer) % (2 * CHUNK) == 0:  # narrower rows have no conflicts
+                readers.setdefault(buffer, {_BY_DESCRIPTOR: False, _PIECE: CHUNK})
 
     def mark(alloc: Any) -> Stmt:
         if alloc.buffer not in readers:
@@ -141,7 +145,8 @@ def _visible_address(call: Any) -> Expr:
     if not (ir.op_name(call).endswith("address_of") and call.args[0].source.scope() == "shared.dyn"):
         return call
     buffer, indices = Place.of(call.args[0])
-    return buffer.access_ptr(0, offset=indices[0], extent=1) if len(indices) == 1 else call
+    offset = sum(index * prod(map(int, buffer.shape[axis + 1 :])) for axis, index in enumerate(indices))
+    return buffer.access_ptr(0, offset=offset, extent=1)
 
 
 def _check_size(kernel: Kernel, body: Stmt) -> None:

@@ -132,6 +132,14 @@ def loads_operand(row: MatrixInstruction, nest: Nest) -> bool:
     )
 
 
+def computed_operands(body: Stmt) -> list[Stmt]:
+    """The nests that fill an MMA's operands or scales with more than a copy of shared memory."""
+    found = list(collectives(body))
+    inputs = {x.buffer for stmt, _, _ in found if MMA_SYNC.matches(stmt) for x, _ in Mma.of(stmt).inputs}
+    nests = [(Nest.of(stmt), row) for stmt, row, _ in found if annotated(stmt, LANES)]
+    return [x.outer for x, row in nests if x.store.buffer in inputs and not loads_operand(row, x)]
+
+
 def _check_threads(kernel: Kernel, stmt: Stmt, above: tuple[Stmt, ...], where: Any) -> None:
     row, extent = instruction_of(stmt), int(kernel.launches["threadIdx.x"][1])
     if extent != lanes_of(row):
