@@ -35,7 +35,7 @@ with tempfile.TemporaryDirectory() as folder:
 
 rng = np.random.default_rng(0)
 weight, bias = rng.standard_normal((WIDTH, WIDTH), "float32") / 16, rng.standard_normal(WIDTH, "float32")
-parameters = [tvm.runtime.tensor(x, device) for x in (*tvm_fp8.quantize(weight, block=BLOCK), bias)]
+parameters = tvm_fp8.relax.convert_parameters(mod, {"dense.weight": weight, "dense.bias": bias}, device)
 for batch in (3, 300):
     x = rng.standard_normal((batch, WIDTH), "float32")
     y = machine["main"](tvm.runtime.tensor(x, device), *parameters).numpy()

@@ -9,6 +9,7 @@ from tvm.relax.frontend import nn
 from tvm.s_tir import dlight
 
 import tvm_fp8
+from tests.support.relax_modules import entries, launches
 from tvm_fp8.codegen import build
 
 R, E4M3 = relax.op, "float8_e4m3fn"
@@ -36,22 +37,6 @@ def runner(executable, target):
     device = tvm.cpu() if target == "llvm" else tvm.cuda()
     main = relax.VirtualMachine(executable, device)["main"]
     return lambda *arrays: main(*(tvm.runtime.tensor(x, device) for x in arrays)).numpy().astype("float64")
-
-
-def launches(mod):
-    """The kernels that `main` calls, once TVM's own fusion has run."""
-    t = relax.transform
-    passes = [
-        tvm_fp8.relax.FuseMatmuls("llvm"),
-        t.LegalizeOps(),
-        t.AnnotateTIROpPattern(),
-        t.FuseOps(),
-        t.FuseTIR(),
-    ]
-    (block,) = tvm.transform.Sequential(passes)(mod)["main"].body.blocks
-    calls = [x.value for x in block.bindings if isinstance(x.value, relax.Call)]
-    names = [call.args[0].name_hint for call in calls if call.op.name == "relax.call_tir"]
-    return [name.rstrip("0123456789_") for name in names]
 
 
 def integers(*shape, dtype=E4M3):
@@ -158,7 +143,7 @@ def test_an_epilogue_goes_on_through_a_reshape():
         return R.nn.relu(R.reshape(y, (2, 3, N))) - bias
 
     mod = module(body, a=((2, 3, K), E4M3), w=((N, K), E4M3), bias=((N,), "float32"))
-    assert launches(mod) == ["reshape", "fp8_gemm"]
+    assert launches(mod) == ["fp8_gemm"]
     a, w, bias = integers(2, 3, K), integers(N, K), integers(N, dtype="float32")
     expected = np.maximum(a.astype("float64") @ w.astype("float64").T + bias, 0) - bias
     np.testing.assert_array_equal(runner(tvm_fp8.compile(mod, "llvm"), "llvm")(a, w, bias), expected)
@@ -222,6 +207,48 @@ def test_a_float_model_with_constants(target):
     assert_near(runner(tvm_fp8.compile(mod, target), target)(x), expected, 0.01)
 
 
+def rms_norm(x, weight):
+    x = x.astype("float64")
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weight
+
+
+@on_each_target
+@pytest.mark.parametrize(("block", "k", "layer_norm"), [((128, 128), 96, False), ((1, -1), K, True)])
+def test_a_norm_joins_the_quantization(target, block, k, layer_norm):
+    """With the identity for a weight, the result is what quantizing left of the norm."""
+
+    def body(x, gain):
+        y = R.nn.layer_norm(x, gain, gain, 2) if layer_norm else R.nn.rms_norm(x, gain, 2)
+        return R.linear(y, const(np.eye(k, dtype="float32") * 448))
+
+    mod = module(body, rows=[16], x=((2, "m", k), "float32"), gain=((k,), "float32"))
+    mod = tvm_fp8.relax.QuantizeLinears(block)(mod)
+    assert len(entries(tvm_fp8.assembly(mod, "sm_90a"))) == 2
+    x, gain = rng.standard_normal((10, k), "float32"), rng.random(k, "float32")
+    y = rms_norm(x - x.mean(-1, keepdims=True), gain) + gain if layer_norm else rms_norm(x, gain)
+    expected = rounded(np.pad(y, ((0, 0), (0, -k % 128))), (1, K if layer_norm else 128))[:, :k] * 448
+    result = runner(tvm_fp8.compile(mod, target), target)(x.reshape(2, 5, k), gain).reshape(10, k)
+    np.testing.assert_allclose(result, expected, rtol=1 / 8)  # a near tie may go to the next code
+    assert np.isclose(result, expected, rtol=1e-5).mean() > 0.998
+
+
+def test_a_norm_that_is_needed_elsewhere_stays_apart():
+    def body(x, gain):
+        y = relax.BlockBuilder.current().emit(R.nn.rms_norm(x, gain))
+        return R.linear(y, const(np.eye(N, dtype="float32"))) + y
+
+    mod = tvm_fp8.relax.QuantizeLinears()(module(body, x=((4, N), "float32"), gain=((N,), "float32")))
+    assert launches(mod) == ["rms_norm", "fp8_quantize", "fp8_gemm"]
+
+
+def test_so_does_a_reduction_of_other_rows():
+    def body(x, y):
+        return R.linear(x + R.sum(y, -1, keepdims=True), const(np.eye(N, dtype="float32")))
+
+    mod = tvm_fp8.relax.QuantizeLinears()(module(body, x=((4, N), "float32"), y=((4, K), "float32")))
+    assert launches(mod) == ["sum", "fp8_quantize", "fp8_gemm"]
+
+
 def test_a_weight_with_another_use_stays():
     def body(x, tied, own):
         return R.linear(R.linear(x, own), tied) + R.sum(tied)
@@ -274,6 +301,20 @@ def test_so_does_one_that_is_left_to_dlight():
     with pytest.warns(RuntimeWarning, match="gets no tensor cores.*float32 by float32") as said:
         tvm_fp8.assembly(mod, "sm_89")
     assert [x.warning for x in tvm_fp8.explain(mod, "sm_89")] == [str(x.message) for x in said]
+
+
+def test_a_widened_weight_is_read_as_it_lies():
+    mod = module(
+        lambda x, w: R.matmul(x, R.permute_dims(w).astype("float32")),
+        x=(("m", K), "float32"),
+        w=((N, K), "bfloat16"),
+    )
+    with pytest.warns(RuntimeWarning, match="gets no tensor cores"):
+        assert len(entries(tvm_fp8.assembly(mod, "sm_90a"))) == 1
+    x, w = integers(5, K, dtype="float32"), integers(N, K, dtype="bfloat16")
+    np.testing.assert_array_equal(
+        runner(tvm_fp8.compile(mod, "llvm"), "llvm")(x, w), x @ w.astype("float64").T
+    )
 
 
 def test_a_matmul_of_halves_gets_tensor_cores():

@@ -2,6 +2,8 @@
 
 from .fusion import FuseMatmuls
 from .linears import QuantizeLinears, linear
+from .onnx import from_onnx
+from .parameters import convert_parameters
 from .pipeline import DlightRule
 
-__all__ = ["DlightRule", "FuseMatmuls", "QuantizeLinears", "linear"]
+__all__ = ["DlightRule", "FuseMatmuls", "QuantizeLinears", "convert_parameters", "from_onnx", "linear"]

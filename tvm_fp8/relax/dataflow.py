@@ -9,6 +9,7 @@ import tvm
 from tvm import relax
 
 from ..ir import Expr, Var, static
+from ..ops.operands import HALVES
 
 Constant = tvm.ir.expr.GenericConst
 
@@ -18,6 +19,14 @@ class Operation(NamedTuple):
 
     args: list[Expr]
     attrs: Any
+
+
+def operation(value: Any, *names: str) -> Operation | None:
+    """If `value` calls one of these ops, named without their "relax."."""
+    is_op = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op)
+    if is_op and value.op.name.removeprefix("relax.") in names:
+        return Operation(list(value.args), value.attrs)
+    return None
 
 
 class Dataflow:
@@ -34,12 +43,26 @@ class Dataflow:
                 self.users[binding.var].append(None)
 
     def call(self, expr: Expr, *names: str) -> Operation | None:
-        """The call that gives `expr`, if it is of one of these ops, named without their "relax."."""
-        value: Any = self.values.get(expr)
-        is_op = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op)
-        if is_op and value.op.name.removeprefix("relax.") in names:
-            return Operation(list(value.args), value.attrs)
-        return None
+        """The call that gives `expr`, if it is of one of these ops."""
+        return operation(self.values.get(expr), *names)
+
+    def widened(self, expr: Expr) -> Expr | None:
+        """The 16-bit floats that `expr` holds in float32."""
+        cast = self.call(expr, "astype")
+        return (
+            cast.args[0]
+            if cast and dtype_of(expr) == "float32" and dtype_of(cast.args[0]) in HALVES
+            else None
+        )
+
+    def stored(self, expr: Expr) -> tuple[Expr, bool]:
+        """A matrix as it was before any widening or transposing, and whether `expr` is its transpose."""
+        if (source := self.widened(expr)) is not None:
+            return self.stored(source)
+        if (source := self.transposed(expr)) is not None:
+            source, transposed = self.stored(source)
+            return source, not transposed
+        return expr, False
 
     def transposed(self, expr: Expr) -> Expr | None:
         """The matrix whose transpose `expr` is."""

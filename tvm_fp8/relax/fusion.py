@@ -29,7 +29,6 @@ from .dataflow import (
     constant,
     dtype_of,
     functions,
-    in_dataflow,
     rewrite_blocks,
     rewrite_calls,
     shape_of,
@@ -37,6 +36,9 @@ from .dataflow import (
 from .linears import linear_arguments
 from .narrow_ops import spell_dequantize, spell_quantize
 from .patterns import Broadcast
+from .spellings import canonical
+from .transposes import read_weights_in_place
+from .views import view
 
 
 @tvm.transform.module_pass(opt_level=0, name="fp8.FuseMatmuls")
@@ -54,10 +56,11 @@ class FuseMatmuls:
 
 
 def fuse(mod: tvm.IRModule, target: Target, sources: lookup.Sources) -> tvm.IRModule:
-    mod, plans = in_dataflow(mod), dict[Any, Any]()
+    mod, plans = canonical(mod), dict[Any, Any]()
     mod = rewrite_calls(mod, spell_quantize)  # so that it can be an epilogue
     for name, function in functions(mod):
         mod, function = rewrite_blocks(mod, function, _Fuser(target, sources, function.attrs, plans).rewrite)
+        mod, function = rewrite_blocks(mod, function, read_weights_in_place)
         mod[name] = function
     mod = rewrite_calls(mod, spell_dequantize)  # those that no matmul took as a scale
     # TVM bug: FoldConstant computes with TVM's own FP8 conversions, which are wrong. So we fold first.
@@ -109,6 +112,9 @@ class _Fuser:
             members, others = patterns.epilogue(flow, root, taken | set(groups))
             taken.update(members)
             groups[members[-1]] = partial(self._matmul, members, others)
+            for other in others:
+                flow.users[other.expr].append(None)
+        self.taken = taken | set(groups)
         for binding in flow.bindings:
             if binding.var in groups:
                 value = self._view(groups[binding.var](), shape_of(binding.var), force=True)
@@ -140,20 +146,16 @@ class _Fuser:
                 b_order=Order(as_stored),
             )
             operands, scales = [self._view(a.data, [rows, k]), weight], [*a.scales, *b.scales]
-        distinct = {x.expr: x for x in inputs}.values()
-        passed = [x for x in distinct if not (isinstance(x.expr, Constant) and x.expr.ty.ndim == 0)]
+        passed = _passed(inputs)
         func = gemm_func(replace(spec, out_dtype="float32" if scales else dtype_of(root)))
         if scales or members[1:]:
             epilogue = partial(self._epilogue, members, [x.expr for x in passed])
             func = kernels.with_epilogue(
                 func, [(x.down, x.across, dtype_of(x.expr)) for x in scales + passed], epilogue
             )
-        for x in scales + passed:
-            operands.append(
-                self._view(
-                    x.expr, [rows, columns if x.across else 1] if x.down else ([columns] if x.across else [])
-                )
-            )
+        operands += [
+            self._view(x.expr, kernels.extents(x.down, x.across, rows, columns)) for x in scales + passed
+        ]
         return self._gemm(func, rows, operands, [relax.TensorType([rows, columns], dtype_of(members[-1]))])
 
     def _epilogue(
@@ -174,11 +176,25 @@ class _Fuser:
             value = builder.emit(value * as_dtype("float32", scale))
         known = dict(zip(inputs, given[scales:], strict=True))
         known[members[0]] = as_dtype(dtype_of(members[0]), value)
-        for member in members[1:]:
+        return self._replay(members[1:], known, builder) if members[1:] else known[members[0]]
+
+    def _replay(self, members: list[Var], known: dict[Expr, Expr], builder: relax.BlockBuilder) -> Expr:
+        """Emits these bindings again, on matrices. `known` stands for their inputs."""
+
+        def argument(x: Expr) -> Expr:
+            if x not in known and (half := self.flow.widened(x)) is not None:
+                return builder.emit(relax.op.astype(known.get(half, half), "float32"))
+            return known.get(x, x)
+
+        for member in members:
             call = self.flow.values[member]
-            args = [known.get(x, x) for x in call.args]
-            reshapes = self.flow.call(member, "reshape")
-            known[member] = args[0] if reshapes else builder.emit(relax.Call(call.op, args, call.attrs))
+            args, name = [*map(argument, call.args)], call.op.name.removeprefix("relax.")
+            if name == "reshape":
+                known[member] = args[0]
+            elif name in patterns.ROW_OPS:
+                known[member] = builder.emit(patterns.ROW_OPS[name][1](call.attrs, *args))
+            else:
+                known[member] = builder.emit(relax.Call(call.op, args, call.attrs))
         return known[members[-1]]
 
     def _linear(self, x: Expr, weight: Expr, scale: Expr) -> tuple[GemmSpec, list[Expr]]:
@@ -207,18 +223,36 @@ class _Fuser:
         if (x, dtype, by_rows) not in self.quantized:
             *lead, k = x.ty.shape.values
             rows, recipe = _product(lead), (int(k), dtype_of(x), dtype, by_rows)
-            if recipe not in self.plans:
-                self.plans[recipe] = self.builder.add_func(
-                    kernels.quantizer(*recipe, self.target), "fp8_quantize"
-                )
+            members, inputs = patterns.prologue(self.flow, x, self.taken)
+            if members:
+                shape, passed = [rows, k], _passed(inputs)
+                operands = [self._view(y.expr, kernels.extents(y.down, y.across, rows, k)) for y in passed]
+                kernel = self._quantizer_after(members, passed, recipe)
+            else:
+                shape = [1, rows, k]
+                operands = [self._view(x, shape)]
+                if recipe not in self.plans:
+                    func = kernels.quantizer(*recipe, self.target)
+                    self.plans[recipe] = self.builder.add_func(func, "fp8_quantize")
+                kernel = self.plans[recipe]
             scales = [rows] if by_rows else kernels.pitched_shape(rows, int(k))
-            results = [relax.TensorType(scales, "float32"), relax.TensorType([1, rows, k], dtype)]
-            pair = self.builder.emit(
-                relax.call_tir(self.plans[recipe], [self._view(x, [1, rows, k])], results)
-            )
+            results = [relax.TensorType(scales, "float32"), relax.TensorType(shape, dtype)]
+            pair = self.builder.emit(relax.call_tir(kernel, operands, results))
             scale, q = (self.builder.emit(pair[at]) for at in range(2))
             self.quantized[x, dtype, by_rows] = self._view(q, [rows, k]), scale
         return self.quantized[x, dtype, by_rows]
+
+    def _quantizer_after(
+        self, members: list[Var], inputs: list[Broadcast], recipe: tuple[int, str, str, bool]
+    ) -> tvm.ir.GlobalVar:
+        def prologue(builder: relax.BlockBuilder, given: Sequence[Var]) -> Expr:
+            return self._replay(members, {x.expr: y for x, y in zip(inputs, given, strict=True)}, builder)
+
+        kinds = [(x.down, x.across, dtype_of(x.expr)) for x in inputs]
+        func = kernels.quantizer_after(prologue, kinds, *recipe)
+        if (key := tvm_ffi.StructuralKey(func)) not in self.plans:
+            self.plans[key] = self.builder.add_func(kernels.scheduled(func, self.target), "fp8_quantize")
+        return self.plans[key]
 
     def _gemm(self, func: tirx.PrimFunc, rows: Expr, operands: list[Expr], results: list[Any]) -> Expr:
         known = static(rows)
@@ -243,12 +277,16 @@ class _Fuser:
         return self.builder.emit(relax.op.permute_dims(weight))
 
     def _view(self, x: Expr, shape: Any, force: bool = False) -> Expr:
-        """Relax's `reshape` may copy, or be fused away from its neighbour. This never does."""
         ty = relax.TensorType(shape, dtype_of(x))
         if x.ty == ty:
             return x
-        view = relax.call_pure_packed("vm.builtin.reshape", x, relax.ShapeExpr(shape), ty_args=ty)
-        return self.builder.normalize(view) if force else self.builder.emit(view)
+        return self.builder.normalize(view(x, ty)) if force else self.builder.emit(view(x, ty))
+
+
+def _passed(inputs: list[Broadcast]) -> list[Broadcast]:
+    """Each once. A constant number becomes part of the kernel."""
+    distinct = {x.expr: x for x in inputs}.values()
+    return [x for x in distinct if not (isinstance(x.expr, Constant) and x.expr.ty.ndim == 0)]
 
 
 def _product(extents: Sequence[Expr]) -> Expr:

@@ -9,7 +9,7 @@ from tvm.target import Target
 
 from .. import tir
 from ..ir import Expr, Var, cast, ceil_div
-from ..ir.blocks import make_nest, plain_stages, root_block, with_nests
+from ..ir.blocks import make_nest, plain_stages, root_block, top_nests, with_nests
 from ..kernels import scaling
 from ..kernels.gemm import BLOCK, SCALE_PITCH
 from ..match.matmul import ACCUMULATE, EXPECTED_ROWS
@@ -26,6 +26,8 @@ _GPU_ROWS = (16, 64, 256, 1024, 4096)
 _CPU_ROWS = (16, 512)
 
 Epilogue = Callable[[relax.BlockBuilder, Expr, Sequence[Var]], Expr]  # from the product and the other inputs
+Work = Callable[[relax.BlockBuilder, Sequence[Var]], Expr]  # emits Relax ops on these inputs
+Kind = tuple[bool, bool, str]  # whether an input varies down a matrix, whether across it, and its dtype
 
 
 def pitched_shape(rows: Expr, columns: int) -> list[Expr]:
@@ -61,35 +63,80 @@ def quantizer(columns: int, wide: str, narrow: str, by_rows: bool, target: Targe
     return _private(func)
 
 
-def with_epilogue(
-    gemm: tirx.PrimFunc, inputs: Sequence[tuple[bool, bool, str]], epilogue: Epilogue
-) -> tirx.PrimFunc:
-    """`gemm`, then Relax ops. Each of their inputs varies down or not, across or not, and has a dtype."""
-    *operands, result = (relax.TensorType(list(x.shape), str(x.dtype)) for x in gemm.params)
-    rows, columns = result.shape.values
-    shapes = {
-        (False, False): [],
-        (False, True): [columns],
-        (True, False): [rows, 1],
-        (True, True): [rows, columns],
-    }
-    types = [*operands, *(relax.TensorType(shapes[down, across], dtype) for down, across, dtype in inputs)]
-    builder = relax.BlockBuilder()
-    head = builder.add_func(_private(_copy(gemm)), "gemm")
+def extents(down: bool, across: bool, rows: Expr, columns: Expr) -> list[Expr]:
+    """The shape in which a kernel takes an input that is broadcast to a matrix."""
+    if down:
+        return [rows, columns if across else 1]
+    return [columns] if across else []
 
+
+def with_epilogue(gemm: tirx.PrimFunc, inputs: Sequence[Kind], epilogue: Epilogue) -> tirx.PrimFunc:
+    """`gemm`, then Relax ops on its result and on further inputs."""
+    *operands, result = (relax.TensorType(list(x.shape), str(x.dtype)) for x in gemm.params)
+
+    def work(builder: relax.BlockBuilder, given: Sequence[Var]) -> Expr:
+        head = builder.add_func(_private(_copy(gemm)), "gemm")
+        product = builder.emit(relax.call_tir(head, given[: len(operands)], result))
+        return epilogue(builder, product, given[len(operands) :])
+
+    func = _fused(work, [*operands, *_types(inputs, *result.shape.values)])
+    return func.with_attr(ACCUMULATE, gemm.attrs[ACCUMULATE])
+
+
+def quantizer_after(
+    prologue: Work, inputs: Sequence[Kind], columns: int, wide: str, narrow: str, by_rows: bool
+) -> tirx.PrimFunc:
+    """`main(*inputs, scales, q)`: Relax ops that give a matrix, then its quantization. It has no schedule."""
+    func = _fused(prologue, _types(inputs, Var("rows", "int64"), columns))
+    *parameters, x = func.params
+    rows, width = x.shape[0], columns if by_rows else min(columns, BLOCK)
+    blocks = [rows] if by_rows else [rows, cast("int64", ceil_div(columns, BLOCK))]
+    shape = [rows] if by_rows else pitched_shape(rows, columns)
+    scales = tirx.decl_buffer([cast("int64", extent) for extent in shape], "float32", "scales")
+    q = tirx.decl_buffer(x.shape, narrow, "q")
+
+    def element(i: Expr, *at: Expr) -> Expr:
+        j = at[0] if by_rows else at[0] * BLOCK + at[1]
+        return tirx.if_then_else(j < columns, x[i, j], tirx.const(0, wide)) if columns % width else x[i, j]
+
+    def code(i: Expr, j: Expr) -> Any:
+        own = scale[i] if by_rows else scale[i, j // BLOCK]
+        return tirx.BufferStore(q, stages.quotient(x[i, j], own, by_reciprocal=False), [i, j])
+
+    stages = scaling.Quantizer(scaling.ScalingSpec(columns, (1, width), wide, narrow), tuple(blocks))
+    scale = stages.scale(element)
+    nests = [
+        *top_nests(func),
+        *stages.nests,
+        make_nest("scales", blocks, (), lambda *at: tirx.BufferStore(scales, scale[at], at[::-1])),
+        make_nest("q", x.shape, (), code),
+    ]
+    body = with_nests(func, nests, [*root_block(func).alloc_buffers, x, *stages.allocated]).body
+    return tirx.PrimFunc([*parameters, scales, q], body, attrs=func.attrs)
+
+
+def scheduled(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    return _private(*tir.scheduled(func, target).functions.values())
+
+
+def _types(inputs: Sequence[Kind], rows: Expr, columns: Expr) -> list[relax.TensorType]:
+    return [relax.TensorType(extents(down, across, rows, columns), dtype) for down, across, dtype in inputs]
+
+
+def _fused(work: Work, types: Sequence[relax.TensorType]) -> tirx.PrimFunc:
+    """One function of these inputs and the result."""
+    builder = relax.BlockBuilder()
     inner, outer = ([Var(f"x{at}", ty) for at, ty in enumerate(types)] for _ in range(2))
     with builder.function("fused", inner, {"Primitive": True}, private=True):
         with builder.dataflow():
-            product = builder.emit(relax.call_tir(head, inner[: len(operands)], result))
-            value = builder.emit_output(epilogue(builder, product, inner[len(operands) :]))
+            value = builder.emit_output(work(builder, inner))
         fused = builder.emit_func_output(value)
     with builder.function("main", outer):
         with builder.dataflow():
             value = builder.emit_output(fused(*outer))
         builder.emit_func_output(value)
     t = relax.transform
-    mod = t.FuseTIR()(t.CanonicalizeBindings()(t.LegalizeOps()(builder.get())))
-    return mod["fused"].with_attr(ACCUMULATE, gemm.attrs[ACCUMULATE])
+    return t.FuseTIR()(t.CanonicalizeBindings()(t.LegalizeOps()(builder.get())))["fused"]
 
 
 def by_rows(

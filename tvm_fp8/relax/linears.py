@@ -1,5 +1,6 @@
 """The FP8 linear layer as one call, and the pass that makes a float model use it."""
 
+import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,6 +13,7 @@ from ..ir import Expr, Var, static
 from ..ops import weights
 from ..ops.operands import FLOATS, FNUZ, FP8, scale_shapes
 from ..ops.quantize import ROW, quantize
+from . import packing
 from .dataflow import (
     Constant,
     Dataflow,
@@ -19,12 +21,14 @@ from .dataflow import (
     dtype_of,
     functions,
     in_dataflow,
+    operation,
     rewrite_blocks,
     shape_of,
     static_shape,
 )
 
 _LINEAR = "tvm_fp8.linear"  # no such function exists: `FuseMatmuls` replaces each call of it
+_HEAD = ("lm_head*",)
 
 
 def linear(x: Expr, weight: Expr, scale: Expr, out_dtype: str | None = None) -> Expr:
@@ -58,7 +62,11 @@ def linear(x: Expr, weight: Expr, scale: Expr, out_dtype: str | None = None) -> 
 
 def linear_arguments(flow: Dataflow, expr: Expr) -> list[Expr] | None:
     """x, the weight and its scale, if `expr` is the result of `linear`."""
-    call = flow.call(expr, "call_pure_packed")
+    return arguments_if_linear(flow.values.get(expr))
+
+
+def arguments_if_linear(value: Any) -> list[Expr] | None:
+    call = operation(value, "call_pure_packed")
     return list(call.args)[1:] if call and getattr(call.args[0], "global_symbol", "") == _LINEAR else None
 
 
@@ -67,30 +75,67 @@ class QuantizeLinears:
     """Turns each float matmul by a weight into `linear`. `block` is (128, 128), (1, -1) or None.
 
     A constant weight is quantized now. A parameter `w` after the function's `num_input` becomes the two
-    parameters `w` and `w_scale`, which take the results of `tvm_fp8.quantize(w, block=block)`. `skip` holds
-    patterns for the names of parameters, or of matmuls, to leave.
+    parameters `w` and `w_scale`, whose values `convert_parameters` makes. `skip` holds patterns for the names
+    of parameters, or of matmuls, to leave.
     """
 
     def __init__(
-        self, block: weights.Block = weights.SQUARE, skip: str | Iterable[str] | None = ("lm_head*",)
+        self, block: weights.Block = weights.SQUARE, skip: str | Iterable[str] | None = _HEAD
     ) -> None:
         self.block = weights.checked_block(block)
         self.skip = weights.patterns(skip)
+        self._expected = [] if skip is _HEAD else self.skip  # not every model has a head
 
     def transform_module(self, mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
+        mod, tuples = packing.unpacked(mod)
         mod = in_dataflow(mod)
         called = {name for _, f in functions(mod) for name in relax.analysis.all_global_vars(f)}
-        before = mod.clone()
-        for name, function in functions(mod):
-            parameters = function.params[int(function.attrs.get("num_input", len(function.params))) :]
-            converter = _Converter(self.block, self.skip, () if name in called else parameters)
+        before = dict(functions(mod))
+        self._warn_of_idle_patterns(before.values())
+        agreed = self._agreed(mod, [before[name] for name in tuples if name in before])
+        for name, function in before.items():
+            parameters = [] if name in called else packing.parameters(function)
+            if name in tuples:
+                converter = _Converter(self.block, self.skip, [x for x in parameters if x.name in agreed])
+                converter.pairs = {x: converter.pair(x) for x in converter.parameters}
+            else:
+                converter = _Converter(self.block, self.skip, parameters)
             mod[name] = converter.convert(mod, function)
-        if all(mod[name].same_as(f) for name, f in functions(before)):
+        if all(mod[name].same_as(f) for name, f in before.items()):
             raise Error(
                 "the module has no float matmul by a weight: bind the weights as constants, or put them last "
                 'among the parameters and set the attribute "num_input"'
             )
+        for name in tuples.keys() & before.keys():
+            mod[name] = packing.packed(mod[name], tuples[name])
         return relax.transform.Normalize()(mod)
+
+    def _agreed(self, mod: tvm.IRModule, sharing: list[relax.Function]) -> set[str]:
+        """One tuple serves all of these, so a weight is quantized only if none of them needs its floats."""
+        quantized, kept = set[str](), set[str]()
+        for function in sharing:
+            parameters = set(packing.parameters(function))
+            result = _Converter(self.block, self.skip, parameters).convert(mod, function)
+            quantized |= {x.name for x in parameters - set(result.params)}
+            kept |= {x.name for x in parameters & set(relax.analysis.free_vars(result.body))}
+        return quantized - kept
+
+    def _warn_of_idle_patterns(self, found: Iterable[relax.Function]) -> None:
+        names = [x.name for function in found for x in relax.analysis.bound_vars(function)]
+        for pattern in self._expected:
+            if not any(_matches(name, pattern) for name in names):
+                message = (
+                    f"`skip` has {pattern!r}, which matches no parameter and no matmul: see the names in "
+                    "`mod.show()`. A constant has none, so import the weights as parameters"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A tuple's fields have underscores for dots. `torch.export` also puts "p_" and the whole path first."""
+    flat = pattern.replace(".", "_")
+    exported = name.startswith("p_") and fnmatchcase(f"{name}_", f"*_{flat.lower()}_*")
+    return exported or fnmatchcase(name, pattern) or ("." not in name and fnmatchcase(name, flat))
 
 
 class _Converter:
@@ -109,6 +154,14 @@ class _Converter:
         parameters = [new for old in function.params for new in self.pairs.get(old, (old,))]
         return relax.Function(parameters, result.body, function.ret_ty, function.is_pure, function.attrs)
 
+    def pair(self, weight: Var) -> tuple[Var, Var]:
+        shape: Any = static_shape(weight)
+        scale_shape = {None: (), ROW: (shape[0], 1), weights.SQUARE: scale_shapes(shape)["128x128"]}
+        return (
+            Var(weight.name, relax.TensorType(shape, weights.DTYPE)),
+            Var(f"{weight.name}_scale", relax.TensorType(scale_shape[self.block], "float32")),
+        )
+
     def _rewrite(self, builder: relax.BlockBuilder, flow: Dataflow) -> None:
         for binding in flow.bindings:
             call = flow.call(binding.var, "matmul")
@@ -118,27 +171,20 @@ class _Converter:
             builder.emit_normalized(binding)
 
     def _is_wanted(self, var: Var) -> bool:
-        return dtype_of(var) in FLOATS and not any(fnmatchcase(var.name, pattern) for pattern in self.skip)
+        return dtype_of(var) in FLOATS and not any(_matches(var.name, pattern) for pattern in self.skip)
 
     def _quantized(self, flow: Dataflow, x: Expr, right: Expr) -> tuple[Expr, Expr] | None:
-        source = flow.transposed(right)
-        weight = right if source is None else source
+        weight, by_rows = flow.stored(right)
         shape, x_shape = static_shape(weight), shape_of(x)
         if not (shape and len(shape) == 2 and all(shape) and x_shape and static(x_shape[-1])):
             return None
         if dtype_of(x) not in FLOATS or dtype_of(weight) not in FLOATS:
             return None
         if isinstance(weight, Constant):
-            if (key := (weight, source is None)) not in self.constants:
-                q, scale = quantize(weight.value.numpy(), weights.DTYPE, self.block, transpose=source is None)
+            if (key := (weight, by_rows)) not in self.constants:
+                q, scale = quantize(weight.value.numpy(), weights.DTYPE, self.block, transpose=not by_rows)
                 self.constants[key] = constant(q), constant(scale)
             return self.constants[key]
-        if source is None or weight not in self.parameters or not self._is_wanted(weight):
+        if not by_rows or weight not in self.parameters or not self._is_wanted(weight):
             return None
-        if weight not in self.pairs:
-            scale_shape = {None: (), ROW: (shape[0], 1), weights.SQUARE: scale_shapes(shape)["128x128"]}
-            self.pairs[weight] = (
-                Var(weight.name, relax.TensorType(shape, weights.DTYPE)),
-                Var(f"{weight.name}_scale", relax.TensorType(scale_shape[self.block], "float32")),
-            )
-        return self.pairs[weight]
+        return self.pairs.setdefault(weight, self.pair(weight))

@@ -1,5 +1,6 @@
 """Finds FP8 matmuls in a dataflow block, with what can be fused before and after them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,18 @@ _ELEMENTWISE = (
     *("astype", "exp", "erf", "sqrt", "rsqrt", "sigmoid", "tanh", "power"),
     *("nn.relu", "nn.relu6", "nn.leakyrelu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.softplus"),
 )
+# Ops along the last axis: the attribute that names it, and the same op on a matrix.
+ROW_OPS: dict[str, tuple[str, Callable[..., Expr]]] = {
+    "sum": ("axis", lambda attrs, x: relax.op.sum(x, -1, keepdims=True)),
+    "mean": ("axis", lambda attrs, x: relax.op.mean(x, -1, keepdims=True)),
+    "max": ("axis", lambda attrs, x: relax.op.max(x, -1, keepdims=True)),
+    "variance": ("axis", lambda attrs, x: relax.op.variance(x, -1, keepdims=True)),
+    "nn.rms_norm": ("axes", lambda attrs, *args: relax.op.nn.rms_norm(*args, -1, attrs.epsilon)),
+    "nn.layer_norm": (
+        "axes",
+        lambda attrs, *args: relax.op.nn.layer_norm(*args, -1, attrs.epsilon, attrs.center, attrs.scale),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -127,11 +140,59 @@ def epilogue(flow: Dataflow, root: Var, taken: set[Var]) -> tuple[list[Var], lis
             bounds = [x for x in call.args if not dtype_of(x)]  # of `clip`
             if None in sides or broadcasts or not all(map(_is_number, bounds)):
                 break
+            others = [_narrowest(flow, x, taken) for x in others]
             inputs += [Broadcast(x, *side) for x, side in zip(others, sides, strict=True) if side]
         members.append(var)
         if all(set(flow.users[member]) <= {var, *known} for member in known):
             best = [*members], [*inputs]
     return best
+
+
+def prologue(flow: Dataflow, x: Expr, taken: set[Var]) -> tuple[list[Var], list[Broadcast]]:
+    """The work on single rows, such as a norm, that gives `x` for linear layers alone; and its inputs."""
+    shape = shape_of(x) or []
+    quantized = all(user is not None and linear_arguments(flow, user) for user in flow.users[x])
+    if not quantized or len(shape) < 2 or not 1 < (static(shape[-1]) or 0) <= MOST_ELEMENTS:
+        return [], []
+
+    def placed(y: Expr) -> Broadcast | None:
+        sides, extents = _varies(shape_of(y), shape), shape_of(y) or []
+        if (
+            sides is None
+            or dtype_of(y) not in FLOATS
+            or (sides[1] and not same_shape(extents[-1:], shape[-1:]))
+        ):
+            return None
+        return Broadcast(y, same_shape(extents[:-1], shape[:-1]), sides[1])  # a single row counts as down
+
+    members, inputs = list[Var](), {x: placed(x)}
+    for var in reversed(flow.values):
+        place = inputs.get(var)
+        if not (place and place.down) or var in taken or not _keeps_to_rows(flow, var):
+            continue
+        args = flow.values[var].args
+        found = {y: placed(y) for y in args if not _is_number(y)}
+        by_row = any(y and y.down for y in found.values())
+        if by_row and all(found.values()) and (var.same_as(x) or set(flow.users[var]) <= set(members)):
+            members.append(var)
+            inputs = {y: at for y, at in (inputs | found).items() if not y.same_as(var)}
+    return members[::-1], [
+        Broadcast(_narrowest(flow, y, taken), at.down, at.across) for y, at in inputs.items() if at
+    ]
+
+
+def _narrowest(flow: Dataflow, x: Expr, taken: set[Var]) -> Expr:
+    """A kernel widens its inputs itself, unless another group has that cast."""
+    return x if x in taken or (half := flow.widened(x)) is None else half
+
+
+def _keeps_to_rows(flow: Dataflow, var: Var) -> bool:
+    for name, (attribute, _) in ROW_OPS.items():
+        if call := flow.call(var, name):
+            rank = call.args[0].ty.ndim
+            axes = [int(axis) % rank for axis in getattr(call.attrs, attribute) or ()]
+            return axes == [rank - 1] and var.ty.ndim == rank
+    return flow.call(var, *_ELEMENTWISE) is not None
 
 
 def _is_number(expr: Expr) -> bool:
@@ -140,19 +201,26 @@ def _is_number(expr: Expr) -> bool:
 
 def swiglu(flow: Dataflow, expr: Expr) -> Gated | None:
     """If `expr` is such a product, and nothing else needs its parts."""
-    product = flow.call(expr, "multiply")
+    interior: list[Var] = []
+
+    def uncast(x: Expr) -> Expr:
+        """The kernel stays in float32 throughout."""
+        interior.append(x)
+        cast = flow.call(x, "astype")
+        return uncast(cast.args[0]) if cast and dtype_of(cast.args[0]) in FLOATS else x
+
+    product = flow.call(uncast(expr), "multiply")
     if product is None:
         return None
-    up, activation = sorted(product.args, key=lambda x: flow.call(x, "nn.silu") is not None)
+    up, activation = sorted(map(uncast, product.args), key=lambda x: flow.call(x, "nn.silu") is not None)
     if (silu := flow.call(activation, "nn.silu")) is None:
         return None
-    gate, shape = silu.args[0], shape_of(expr)
-    if any(len(flow.users[x]) != 1 for x in (expr, up, activation, gate)) or not shape:
+    gate, shape = uncast(silu.args[0]), shape_of(expr)
+    if any(len(flow.users[x]) != 1 for x in interior) or not shape:
         return None
     width = static(shape[-1])
     if not width or width % BLOCK or not all(same_shape(shape_of(x), shape) for x in (gate, up)):
         return None
-    interior = [gate, up, activation, expr]
     if (whole := _split_in_halves(flow, gate, up)) is not None:
         arguments, interior = linear_arguments(flow, whole), [whole, *interior]
     else:

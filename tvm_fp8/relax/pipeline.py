@@ -22,6 +22,7 @@ from ..records import lookup
 from ..schedule.reductions import schedule_reductions
 from .fusion import fuse
 from .narrow_ops import allocate_bytes
+from .views import views_as_reshapes
 
 _STOCK = {"llvm": cpu_generic.pipeline, "cuda": cuda.pipeline, "rocm": rocm.pipeline}
 
@@ -34,12 +35,14 @@ class DlightRule(dlight.ScheduleRule):
 
     def apply(self, func: tirx.PrimFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
         matmul = recognize(normalize(func))
-        if not (matmul and min(tvm.DataType(x.dtype).bits for x in (matmul.a, matmul.b)) <= 16):
-            on_gpu = target.kind.name != "llvm"
-            if not formats_in(func) or (on_gpu and _needs_dlight(func) and not slow_matmuls(func)):
-                if on_gpu:
-                    lookup.announce_slow_matmuls(func)
-                return None
+        on_gpu = target.kind.name != "llvm"
+        bits = sorted(tvm.DataType(x.dtype).bits for x in (matmul.a, matmul.b)) if matmul else []
+        # No tensor core takes float32 by a half, and dlight tiles that better than our plain loops.
+        ours = bits and bits[0] <= 16 and not (on_gpu and bits == [16, 32])
+        if not ours and (not formats_in(func) or (on_gpu and _needs_dlight(func) and not slow_matmuls(func))):
+            if on_gpu:
+                lookup.announce_slow_matmuls(func)
+            return None
         (done,) = tir.scheduled_with_choices(func, target, self._sources)[0].functions.values()
         symbol = func.attrs.get("global_symbol")
         done = done if symbol else done.without_attr("global_symbol")
@@ -62,6 +65,11 @@ def scheduled(mod: tvm.IRModule, target: Target, sources: lookup.Sources = looku
         *(t.LegalizeOps(), t.AnnotateTIROpPattern(), t.FuseOps(), t.FuseTIR()),
         dlight.ApplyDefaultSchedule(rule),
         *(stock.legalize_passes(target)[-1:] if target.kind.name != "llvm" else []),  # dlight's own rules
+        views_as_reshapes,
+        *(
+            t.RewriteDataflowReshape(),
+            t.DeadCodeElimination(),
+        ),  # a reshape that became a view needs no kernel
         *stock.dataflow_lower_passes(target),
         allocate_bytes,
         *stock.finalize_passes(target),
