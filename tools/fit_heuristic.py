@@ -30,7 +30,18 @@ BETWEEN = 2.5  # microseconds that the kernel between two launches takes
 DECISIVENESS = 60  # a config that is estimated to be 1/60 slower is picked 1/e as often
 REGRET = 4  # the weight of what each GEMM's pick loses, beside the errors of the estimates
 MOST = {"idle_credit": 0.9, "sharpness": 20, "memory_sharpness": 20}
-TRAITS = ("a", "b", "scale_block", "promotes", "parts", "grouped", "has_heavy_epilogue", "matrices")
+TRAITS = (
+    "a",
+    "b",
+    "decoded",
+    "decode",
+    "scale_block",
+    "promotes",
+    "parts",
+    "grouped",
+    "has_heavy_epilogue",
+    "matrices",
+)
 
 
 class Timings:

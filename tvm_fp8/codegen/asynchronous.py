@@ -8,11 +8,12 @@ from tvm import s_tir, tirx
 from ..ir import find
 from ..tensor_intrin.instruction import Memory
 from . import narrow
+from .sm90.decoding import decode_operands
 from .sm90.ping_pong import alternate_tiles
 from .sm90.rotation import rotate_k_loop
 from .sm90.waits import place_waits
 from .sm90.wgmma import Wgmma
-from .sm100.microscaling import fold_scales, join_blocks
+from .sm100.microscaling import fold_scales
 from .sm100.nibbles import order_nibbles
 from .sm100.tcgen05 import Tcgen05
 from .sm100.tensor_memory import use_tensor_memory
@@ -22,6 +23,7 @@ from .tiles.block_lowering import lower_blocks
 from .tiles.copies import lower_copies
 from .tiles.emit import emit_instructions
 from .tiles.fragments import distribute_fragments
+from .tiles.joining import join_blocks
 from .tiles.kernel import kernel_pass, named_pass
 from .tiles.roles import specialise_warps
 from .tiles.scheduler import make_persistent
@@ -44,6 +46,7 @@ def tile_passes() -> list[Any]:
         named_pass(bind_threads),
         kernel_pass(fold_scales, only=Memory.TENSOR),
         kernel_pass(lower_copies),
+        kernel_pass(decode_operands, only=Memory.REGISTERS),
         kernel_pass(distribute_fragments),
         kernel_pass(place_waits, only=Memory.REGISTERS),
         kernel_pass(use_tensor_memory, only=Memory.TENSOR),

@@ -33,12 +33,12 @@ class Epilogue:
         return [*self.elementwise, *filter(None, (self.gate, self.amax)), *self.followers]
 
 
-def recognize_epilogue(effects: Effects, first: Stage, total: Stage) -> Epilogue:
+def recognize_epilogue(effects: Effects, first: Stage, total: Stage, only_elementwise: bool) -> Epilogue:
     """`first` multiplies, and `total` ends the sum. The kernel runs in the place of `total`."""
     elementwise, upright = _elementwise(effects, first, total)
     last = elementwise[-1] if elementwise else total
     plain = Epilogue(elementwise, updates=last.output in effects.sources(last))
-    if last.guard is not None or plain.updates or not upright:
+    if only_elementwise or last.guard is not None or plain.updates or not upright:
         return plain
     part, row = first.store.indices[0], first.store.indices[-2]
     shares_a = not any(uses(x, part) and uses(x, row) for x in find(first.store.value.b, Load))

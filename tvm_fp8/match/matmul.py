@@ -1,7 +1,7 @@
 """Recognises a matmul by its structure, and describes it."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -15,6 +15,7 @@ from ..ir import (
     Call,
     Expr,
     Load,
+    bits,
     dtype_of,
     find,
     is_zero,
@@ -26,6 +27,7 @@ from ..ir import (
     zero_filled,
 )
 from ..ir.blocks import Stage, is_temporary, plain_stages, spans
+from .decode import SPAN, Decode, recognize_decode
 from .effects import Effects, effects_of
 from .epilogue import Epilogue, recognize_epilogue
 
@@ -49,6 +51,7 @@ class Operand:
     # TMA asks less: its rows may also lie apart. This is the axis that is contiguous for it, "k" or "mn".
     major: str | None = None
     overhangs: bool = False  # a tile that passes its last row would read other data, and not zeros
+    decode: Decode | None = None  # at most one operand has it. The other fields describe the decoded values
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,19 @@ class Matmul:
         other = copy.copy(self)
         object.__setattr__(other, "rows", rows)
         return other
+
+    @property
+    def decoded(self) -> Operand | None:
+        """The operand that has a decode, or else is narrower than a 16-bit partner and lies as TMA wants."""
+        pairs = (self.b, self.a), (self.a, self.b)
+        narrow = (x for x, other in pairs if bits(x.dtype) < bits(other.dtype) == 16 and x.major == "k")
+        return next((x for x, _ in pairs if x.decode), None) or next(narrow, None)
+
+    @property
+    def decode(self) -> Decode | None:
+        """Of that operand. Widening alone is the simplest."""
+        operand = self.decoded
+        return (operand.decode or Decode((SPAN * bits(operand.dtype) // 8,))) if operand else None
 
     @property
     def columns(self) -> int:
@@ -229,9 +245,11 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
     effects = effects_of(func)
     maps = [stage for stage in stages if stage.output in effects.inlinable]
     total = _scaled_sum(effects, product) or product
-    depth, scale_block = product.extent(k), None
+    depth, scale_block, block = product.extent(k), None, None
     if total is not product:
-        scale_block, depth = static(depth), depth * product.extent(outer.pop())
+        scale_block, depth = static(depth), depth * product.extent(block := outer.pop())
+    decode_b = recognize_decode(effects, product, b, a, column, block)
+    decode_a = None if decode_b else recognize_decode(effects, product, a, b, row, block)
     batch = tuple(product.extent(axis) for axis in outer)
     accumulate = str(func.attrs.get(ACCUMULATE, "precise"))
     if accumulate not in ("precise", "fast"):
@@ -239,8 +257,8 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
     return Matmul(
         product,
         total,
-        _operand(func, maps, product, a, row, total is product),
-        _operand(func, maps, product, b, column, total is product),
+        replace(_operand(func, maps, product, a, row, total is product), decode=decode_a),
+        replace(_operand(func, maps, product, b, column, total is product), decode=decode_b),
         product.extent(row),
         product.extent(column),
         tvm.sym.Analyzer().simplify(depth),
@@ -249,7 +267,7 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
         accumulate,
         _expected(func, EXPECTED_ROWS, _or_unknown(product.extent(row))),
         _expected(func, EXPECTED_BATCH, prod(static(extent) or 1 for extent in batch)),
-        recognize_epilogue(effects, product, total),
+        recognize_epilogue(effects, product, total, only_elementwise=bool(decode_a or decode_b)),
         None if total is product else effects.inlined(summand(total)),
     )
 

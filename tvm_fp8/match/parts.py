@@ -103,7 +103,10 @@ class _Cutter:
 
     def part(self) -> Part | None:
         matmul, whole = self.matmul, self.effects.func
-        self._add([matmul.product], lambda stage: is_view(whole, stage))
+        decoded = [matmul.product.block.reads[x.read_index].source for x in (matmul.a, matmul.b) if x.decode]
+        for buffer in decoded:
+            decoded += self.effects.inlinable[buffer].inputs if buffer in self.effects.inlinable else ()
+        self._add([matmul.product], lambda stage: is_view(whole, stage) or stage.output in set(decoded))
         self._add([matmul.total] if matmul.scale_block else [], lambda _: True)
         self._add(matmul.epilogue.stages, lambda _: True)
         outputs = [stage.output for stage in matmul.stages if stage.output not in set(self.own)]

@@ -25,6 +25,7 @@ from ..ir import (
     static,
     substitute,
     uses,
+    zero_filled,
 )
 from ..ir.blocks import Stage
 from ..legalize.values import bits_of
@@ -67,6 +68,16 @@ class Product:
             any(map(is_narrow, operands)) or all(dtype_of(x) in _HALVES for x in operands)
         )
 
+    @property
+    def is_decoded(self) -> bool:
+        """Whether a 16-bit operand meets a narrow one that is computed, or has short blocks of scales.
+
+        The MMA is a 16-bit one anyway, so a 16-bit value that the function makes of the latter is best kept.
+        """
+        narrow = [zero_filled(x)[0] for x in self.operands if dtype_of(x) not in _HALVES]
+        plain = all(isinstance(x, Load) for x in narrow) and self.block in (None, PROMOTION)
+        return len(self.operands) == 2 and len(narrow) == 1 and not plain
+
 
 def is_narrow(value: Expr) -> bool:
     return dtype_of(value) != "bool" and bits_of(dtype_of(value)) <= 8
@@ -105,8 +116,16 @@ def slides(exprs: Any, summed: list[Any], axes: list[Any]) -> bool:
 
 def factorize(effects: Effects, stage: Stage, term: Expr, nested: bool) -> Product | None:
     """With `nested`, a factor that is itself a sum adds its axis to this one's."""
-    splitter = _Splitter(effects, stage, nested)
-    factors = splitter.split(term)
+    product = _factorize(_Splitter(effects, stage, nested), term)
+    if product and product.is_decoded:
+        kept = _factorize(_Splitter(effects, stage, nested, keeps_halves=True), term)
+        if kept and kept.suits_tensor_cores and len({*map(dtype_of, kept.operands)}) == 1:
+            return kept
+    return product
+
+
+def _factorize(splitter: "_Splitter", term: Expr) -> Product | None:
+    stage, nested, factors = splitter.stage, splitter.nested, splitter.split(term)
     if uses([factor for factor, _ in factors], *splitter.inner):
         return None  # a sum was taken in, and then kept whole
     (_, outer), *inner = splitter.summed.items()
@@ -217,14 +236,16 @@ def _block_of(factor: Expr, k: Expr) -> int | None:
 class _Splitter:
     """Looks through casts and producers for narrow values, and so drops the roundings on the way."""
 
-    def __init__(self, effects: Effects, stage: Stage, nested: bool) -> None:
-        self.effects, self.stage, self.nested = effects, stage, nested
+    def __init__(self, effects: Effects, stage: Stage, nested: bool, keeps_halves: bool = False) -> None:
+        self.effects, self.stage, self.nested, self.keeps_halves = effects, stage, nested, keeps_halves
         self.summed = {axis: stage.extent(axis) for axis in stage.reduction_axes}
         self.inner: list[Any] = []  # the buffers of the sums that were taken in
 
     def split(self, expr: Expr) -> _Factors:
         dtype, whole = dtype_of(expr), [(expr, _Role.TIMES)]
         if is_narrow(expr) or not uses(expr, *self.summed):
+            return whole
+        if self.keeps_halves and dtype in _HALVES and isinstance(expr, Load | tirx.Cast):
             return whole
         if isinstance(expr, tirx.Mul) and ("float" in dtype or bits_of(dtype) >= 32):  # short integers wrap
             factors = self.split(expr.a) + self.split(expr.b)

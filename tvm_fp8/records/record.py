@@ -37,8 +37,10 @@ class Problem:
     def of(cls, matmul: "Matmul", target: Target, exactly: bool = False) -> "Problem":
         """A symbolic M is rounded up to a step, unless it is wanted `exactly`."""
         rows = step(matmul.rows) if static(matmul.m) is None and not exactly else matmul.rows
+        operands = {"a": matmul.a, "b": matmul.b}
         traits = {
             f"batch={matmul.batches}": matmul.batches != 1,
+            **{f"decode_{name}={x.decode.size}": True for name, x in operands.items() if x.decode},
             "grouped": matmul.grouped,
             "transposed": matmul.transposed,
             "gate": matmul.epilogue.gate is not None,

@@ -15,9 +15,11 @@ from ..codegen.tiles.kernel import MOST_CLUSTER, WARPGROUP_THREADS
 from ..errors import Error
 from ..hardware.targets import Feature, architecture, multiprocessors
 from ..ir import ceil_div, dtype_of, itemsize, static
+from ..match.decode import SPAN
 from ..match.matmul import PROMOTION, Matmul
 from ..tensor_intrin import wgmma
 from ..tensor_intrin.instruction import MatrixInstruction
+from ..tensor_intrin.warp import OCP
 from . import hopper_cost, tile_config, tiles
 from .family import Family, stacked
 from .tile_config import TileConfig, footprint, k_tile, promotes, repacked
@@ -37,6 +39,7 @@ _MOST_SPLIT_BLOCKS = 2  # for each multiprocessor
 _MOST_SWAPPED_ROWS = 4096  # beyond, any tile divides M well enough
 _FEW_ROWS = 256  # up to here, reading B is what takes the time
 _PREFETCH = 4
+_MOST_WARP_ROWS = 64
 _MOST_SCATTERED = 64  # columns of a swapped tile that is stored value by value
 _NARROWEST_TRANSPOSED = 32
 
@@ -44,15 +47,27 @@ _NARROWEST_TRANSPOSED = 32
 def accepts(matmul: Matmul, target: Target) -> bool:
     return (
         architecture(target).has(Feature.WGMMA)
-        and (row := wgmma.find(matmul.a.dtype, matmul.b.dtype)) is not None
+        and (row := hopper_cost.find_row(matmul)) is not None
         and dtype_of(matmul.product.store.value) == row.d.dtype
-        and matmul.scale_block in (None, PROMOTION)
+        and (matmul.scale_block in (None, PROMOTION) or _has_small_blocks(matmul, row))
+        and not (matmul.decoded and (matmul.epilogue.gate or matmul.epilogue.amax or _suits_warps(matmul)))
     )
 
 
+def _suits_warps(matmul: Matmul) -> bool:
+    """With few rows, mma.sync already reads a plain FP8 weight as fast as memory gives it."""
+    weight = matmul.decoded
+    return bool(weight and not weight.decode and weight.dtype in OCP and matmul.rows <= _MOST_WARP_ROWS)
+
+
+def _has_small_blocks(matmul: Matmul, row: MatrixInstruction) -> bool:
+    """A stage of a decoded operand may hold several blocks of scales."""
+    block, depth = matmul.scale_block or 1, static(matmul.k) or 1
+    return bool(matmul.decode) and not (block % row.shape.k or SPAN % block or depth % SPAN)
+
+
 def instruction(matmul: Matmul, config: TileConfig) -> MatrixInstruction:
-    first, second = (matmul.b, matmul.a) if config.swap else (matmul.a, matmul.b)
-    row = wgmma.find(first.dtype, second.dtype, config.n)
+    row = hopper_cost.find_row(matmul, config.n, config.swap)
     assert row is not None
     return row
 
@@ -67,7 +82,7 @@ def apply(
 
 def why_unfit(matmul: Matmul, config: TileConfig, target: Target) -> str | None:
     """Why the config cannot be built, or would spill."""
-    if wgmma.find(matmul.a.dtype, matmul.b.dtype, config.n) is None:
+    if hopper_cost.find_row(matmul, config.n) is None:
         return f"n must be a multiple of 8, from 8 to 256, that wgmma has for {matmul.a.dtype}"
     row = instruction(matmul, config)
     if problem := tile_config.why_unfit(matmul, config, row):
@@ -92,7 +107,7 @@ def registers(matmul: Matmul, config: TileConfig) -> int:
     fragments = config.m_repeats * config.n_repeats * matmul.parts + promotes(
         matmul, hopper_cost.any_row(matmul)
     )
-    return fragments * config.n // 2 + budget.OVERHEAD_REGISTERS
+    return fragments * config.n // 2 + hopper_cost.decoding_registers(matmul) + budget.OVERHEAD_REGISTERS
 
 
 def space(matmul: Matmul, target: Target) -> list[TileConfig]:
@@ -166,7 +181,8 @@ def _unrolls(matmul: Matmul, tile: TileConfig) -> tuple[int, ...]:
     leaves a group no loop.
     """
     columns = static(matmul.m if tile.swap else matmul.n)
-    if not promotes(matmul, hopper_cost.any_row(matmul)) or (columns is not None and columns < tile.columns):
+    unstored = columns is not None and columns < tile.columns
+    if not promotes(matmul, hopper_cost.any_row(matmul)) or unstored or matmul.decode:
         return (1,)
     return tuple(
         x
@@ -181,9 +197,10 @@ def _is_wasteful(matmul: Matmul, tile: TileConfig) -> Any:
     rows, columns = hopper_cost.oriented(matmul, tile)
     too_large = (tile.columns - 8 * tile.n_repeats >= columns) | (tile.rows(wgmma.M) - wgmma.M >= rows)
     too_small = tile.n < np.minimum(columns, 96 if tile.n_repeats > 1 or tile.ping_pong else 32)
-    if tile.transpose_stores:  # only the narrowest tile that covers M with as many
-        awkward = ceil_div(columns, tile.n) == ceil_div(columns, tile.n - 8)
-        awkward = awkward | (columns > _MOST_SWAPPED_ROWS)
+    if tile.transpose_stores or (tile.swap and matmul.decode):
+        # Only the narrowest tile that covers M with as many.
+        awkward = ceil_div(columns, tile.n) == ceil_div(columns, max(tile.n - 8, 1))
+        awkward = (awkward & (tile.n > 8)) | ((columns > _MOST_SWAPPED_ROWS) & (not matmul.decode))
     elif tile.swap:  # a group that overflows it reads B again
         awkward = (tile.m_repeats * tile.n > _MOST_SCATTERED) | (
             columns > (32 if matmul.grouped else _FEW_ROWS)

@@ -13,11 +13,15 @@ from ..ir import ceil_div, itemsize
 from ..match.matmul import PROMOTION, Matmul
 from ..tensor_intrin import wgmma
 from ..tensor_intrin.instruction import MatrixInstruction
-from .tile_config import TileConfig, k_tile, promotes
+from .tile_config import TileConfig, blocks_a_tile, k_tile, promotes
 
 _CYCLES_A_MICROSECOND = 1700
 _MACS_A_CYCLE = 4096
 _HALF_OF_SHARED_MEMORY = 110_000
+# Decoding one fragment's K tile. These are counted in machine code, and not fitted to timings.
+_DECODING_REGISTERS = 32  # two sets of operands, and the words that they come from
+_DECODING_STEPS = 256  # instructions of a warp
+_DECODING_LATENCY = 450
 
 
 @dataclass(frozen=True)
@@ -87,27 +91,44 @@ class Weights:
 WEIGHTS = Weights()
 
 
+def find_row(matmul: Matmul, n: int = wgmma.WIDTHS[0], swap: bool = False) -> MatrixInstruction | None:
+    """A decoded operand is always the instruction's first."""
+    swap = matmul.decoded is matmul.b if matmul.decoded else swap
+    first, second = (matmul.b, matmul.a) if swap else (matmul.a, matmul.b)
+    return wgmma.find(first.dtype, second.dtype, n, from_registers=bool(matmul.decoded))
+
+
 def any_row(matmul: Matmul) -> MatrixInstruction:
     """For what all widths have in common."""
-    row = wgmma.find(matmul.a.dtype, matmul.b.dtype)
+    row = find_row(matmul)
     assert row is not None
     return row
+
+
+def decoding_registers(matmul: Matmul) -> int:
+    return _DECODING_REGISTERS if matmul.decode else 0
 
 
 def is_light(matmul: Matmul, config: TileConfig) -> Any:
     """Whether two such blocks have registers enough on one multiprocessor."""
     fragments = config.m_repeats * config.n_repeats * matmul.parts + promotes(matmul, any_row(matmul))
-    return fragments * config.n // 2 <= budget.sums_for_two(config.warpgroups + config.ping_pong)
+    held = fragments * config.n // 2 + decoding_registers(matmul)
+    return held <= budget.sums_for_two(config.warpgroups + config.ping_pong)
 
 
 def _line(matmul: Matmul) -> int:
     """The bytes of a row of a K tile."""
-    return k_tile(matmul, any_row(matmul)) * itemsize(matmul.a.dtype)
+    return k_tile(matmul, any_row(matmul)) * itemsize(any_row(matmul).b.dtype)
+
+
+def _narrowed(matmul: Matmul, rows: Any) -> Any:
+    """The instruction's rows, counted by their bytes in memory."""
+    return rows * matmul.decode.size / _line(matmul) if matmul.decode else rows
 
 
 def _depth(matmul: Matmul) -> int:
     """K, in bytes."""
-    return matmul.depth * itemsize(matmul.a.dtype)
+    return matmul.depth * itemsize(any_row(matmul).b.dtype)
 
 
 def oriented(matmul: Matmul, config: TileConfig) -> tuple[Any, Any]:
@@ -140,8 +161,8 @@ def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: We
     busy = _slowest(w.memory_sharpness, compute, _memory(matmul, config, w) * starved)
     start = w.launch + w.per_multicast_launch * (config.cluster > 1)
     end = finish + w.per_last_output * config.rows(wgmma.M) * config.columns / config.split_k
-    staged = config.stages * (config.rows(wgmma.M) + config.columns * matmul.parts) * _line(matmul)
-    doubled = (staged < _HALF_OF_SHARED_MEMORY) & is_light(matmul, config)
+    staged = _narrowed(matmul, config.rows(wgmma.M)) + config.columns * matmul.parts
+    doubled = (config.stages * staged * _line(matmul) < _HALF_OF_SHARED_MEMORY) & is_light(matmul, config)
     total = start + busy + end - w.head_start * doubled
     return total / _CYCLES_A_MICROSECOND
 
@@ -160,7 +181,7 @@ def _memory(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
     """Reading both operands once, and writing the result."""
     (rows, columns), (down, along) = oriented(matmul, config), tile_counts(matmul, config)
     parts = np.where(config.swap, matmul.parts, 1)
-    sides = (rows * parts, along), (columns * matmul.parts // parts, down)
+    sides = (_narrowed(matmul, rows) * parts, along), (columns * matmul.parts // parts, down)
     read = sum(size * (1 + w.repeated_miss * (1 - 1 / readers)) for size, readers in sides)
     written = rows * columns * (2 + sum(matmul.matrices))
     return (read * _depth(matmul) / w.dram_bytes + written / w.output_bytes) * (
@@ -171,7 +192,7 @@ def _memory(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
 def _read_again(matmul: Matmul, config: TileConfig, clusters: Any, w: Weights) -> Any:
     """The bytes that come from memory more than once, because L2 cannot keep them between their uses."""
     (rows, columns), (down, along) = oriented(matmul, config), tile_counts(matmul, config)
-    band = np.minimum(config.band, down)
+    rows, band = _narrowed(matmul, rows), np.minimum(config.band, down)
 
     def missed(count: Any) -> Any:
         return 1 / (1 + (w.kept_in_l2 / np.maximum(count * _depth(matmul), 1)) ** 4)
@@ -185,7 +206,7 @@ def _step(matmul: Matmul, config: TileConfig, active: Any, rounds: Any, w: Weigh
     """One K tile."""
     rows, columns, line = config.rows(wgmma.M), config.columns * matmul.parts, _line(matmul)
     fragments = config.m_repeats * config.n_repeats * matmul.parts
-    read = (wgmma.M + config.n) * line
+    read = (_narrowed(matmul, wgmma.M) + config.n) * line
     mma = np.maximum(wgmma.M * config.n * line / _MACS_A_CYCLE, read / w.shared_bytes)
     turn, promoted = fragments * mma, promotes(matmul, any_row(matmul))
     if promoted:
@@ -194,14 +215,18 @@ def _step(matmul: Matmul, config: TileConfig, active: Any, rounds: Any, w: Weigh
             if matmul.scale_block
             else 0
         )
-        turn = turn + w.rolled / config.unroll + fragments * (w.drain + w.promote * config.n + scaling)
+        promotion = (w.drain + w.promote * config.n) * blocks_a_tile(matmul, any_row(matmul))
+        turn = turn + w.rolled / config.unroll + fragments * (promotion + scaling)
+    if matmul.decode:  # it runs under the MMAs, unless they are short
+        issued = fragments * config.warpgroups * _DECODING_STEPS
+        turn = _slowest(w.sharpness, turn, fragments * _DECODING_LATENCY, issued)
     # TMA fills what lies beyond the operands with zeros, and fetches nothing for it.
     (down, along), (height, width) = tile_counts(matmul, config), oriented(matmul, config)
     side_by_side = config.cluster**config.across
     below = config.cluster // side_by_side
     own_rows, own_columns = height / (down * below), width * matmul.parts / (along * side_by_side)
-    fetched = (own_rows / side_by_side + own_columns / below) * line
-    shared = np.where(config.across, rows, columns) * (config.cluster == 2)
+    fetched = (_narrowed(matmul, own_rows) / side_by_side + own_columns / below) * line
+    shared = np.where(config.across, _narrowed(matmul, rows), columns) * (config.cluster == 2)
     alone = 1 / np.where(config.swap, along, down)  # the share of B's rows that this block asks for first
     limit = _slowest(
         w.sharpness,

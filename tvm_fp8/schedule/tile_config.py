@@ -8,9 +8,10 @@ from ..codegen.layouts.shared import LINE
 from ..codegen.tiles.budget import Footprint
 from ..codegen.tiles.kernel import COLUMN_GROUP, MOST_CLUSTER, WARP
 from ..ir import Expr, Load, ceil_div, dtype_of, static, unpacked_size, zero_filled
+from ..match.decode import SPAN
 from ..match.epilogue import QUANTIZER_BLOCK
 from ..match.matmul import PROMOTION, Matmul, Operand
-from ..tensor_intrin.instruction import MatrixInstruction
+from ..tensor_intrin.instruction import MatrixInstruction, Memory
 from .aliases import with_aliases
 
 _SHIFT = 16  # bytes that a group's scales may have to start early
@@ -69,8 +70,13 @@ def why_unfit(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> str
         return "there must be at least 2 stages, and 1 of everything else"
     if config.cluster * config.split_k > MOST_CLUSTER or min(config.cluster, config.split_k) > 1:
         return f"a cluster has up to {MOST_CLUSTER} blocks, and serves either `cluster` or `split_k`"
-    if has_ragged_parts(matmul, config) and not (static(matmul.k) and _only_multiplies(matmul.scaled_term)):
+    pads = static(matmul.k) and _only_multiplies(matmul.scaled_term) and blocks_a_tile(matmul, row) == 1
+    if has_ragged_parts(matmul, config) and not pads:
         return "with these block scales, split_k must divide the number of blocks of K"
+    if decodes(row) and (
+        config.swap != (matmul.decoded is matmul.b) or config.n_repeats > 1 or config.ping_pong
+    ):
+        return "a decoded operand gives the rows (`swap`, if it is B), with no `n_repeats` and no `ping_pong`"
     if config.preload and (config.split_k > 1 or matmul.epilogue.gate or matmul.epilogue.updates):
         return "`preload` goes with neither split-K, a gate nor an update in place"
     if config.n_repeats > 1 and (config.split_k > 1 or config.swap or matmul.epilogue.amax):
@@ -89,7 +95,7 @@ def has_ragged_parts(matmul: Matmul, config: TileConfig) -> bool:
     return bool(
         config.split_k > 1
         and matmul.scale_block
-        and (static(matmul.k) or 1) % (matmul.scale_block * config.split_k)
+        and (static(matmul.k) or 1) % (max(matmul.scale_block, PROMOTION) * config.split_k)
     )
 
 
@@ -112,7 +118,17 @@ def promotes(matmul: Matmul, row: MatrixInstruction) -> bool:
 
 def k_tile(matmul: Matmul, row: MatrixInstruction) -> int:
     """The extent of K in a stage: one swizzled line of each row, or a block of scales if that is longer."""
-    return max(LINE // unpacked_size(row.a.dtype), matmul.scale_block or 0)
+    return SPAN if decodes(row) else max(LINE // unpacked_size(row.a.dtype), matmul.scale_block or 0)
+
+
+def blocks_a_tile(matmul: Matmul, row: MatrixInstruction) -> int:
+    """The blocks of scales in a stage."""
+    return k_tile(matmul, row) // (matmul.scale_block or k_tile(matmul, row))
+
+
+def decodes(row: MatrixInstruction) -> bool:
+    """Whether the threads compute the instruction's first operand."""
+    return row.a.memory == Memory.REGISTERS
 
 
 def has_few_scales(matmul: Matmul) -> bool:
@@ -141,6 +157,8 @@ def repacked(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> list
             wanted.transposable and height * unpacked_size(operand.dtype) % min(wanted.swizzles) == 0
         )
         readable = operand.major == "k" or (operand.major == "mn" and whole_slabs)
+        if wanted.memory == Memory.REGISTERS:
+            continue
         if not readable or (operand.overhangs and (static(extent) or 1) % tile):
             found.append(operand)
     return found
@@ -149,10 +167,11 @@ def repacked(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> list
 def footprint(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> Footprint:
     """What the schedule will stage in shared memory, or a little more."""
     assert row.d.layout
-    rows, line = config.rows(row.shape.m), k_tile(matmul, row) * unpacked_size(row.a.dtype)
+    rows, line = config.rows(row.shape.m), k_tile(matmul, row) * unpacked_size(row.b.dtype)
     extents = (config.columns, rows) if config.swap else (rows, config.columns)
     lengths = {None: 1, 0: extents[0], 1: extents[1] * matmul.parts}
-    each_stage, each_tile, for_epilogue = [], [], []
+    streams = matmul.decode.streams if matmul.decode and decodes(row) else ()
+    each_stage, each_tile, for_epilogue = [rows * size for size in streams], [], []
     for vector in matmul.vectors:
         length = lengths[vector.axis]
         if not vector.each_block:
@@ -160,16 +179,18 @@ def footprint(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> Foo
         elif vector.coarse and has_few_scales(matmul):
             if config.cluster > 2 and length > PROMOTION and length % PROMOTION:
                 length *= config.cluster  # TVM bounds these blocks' scales only by their whole cluster's
-            blocks = ceil_div(matmul.depth, k_tile(matmul, row))
+            blocks = ceil_div(matmul.depth, k_tile(matmul, row)) * blocks_a_tile(matmul, row)
             each_tile.append((ceil_div(length, PROMOTION) + 2) * blocks * vector.itemsize)
         else:
-            each_stage.append(length * vector.itemsize + (_SHIFT if matmul.grouped else 0))
+            blocks = blocks_a_tile(matmul, row) if streams else 1  # tcgen05 counts its own
+            each_stage += [length * vector.itemsize + (_SHIFT if matmul.grouped else 0)] * blocks
+    # Rows of the operands that lie in registers, or in the other block of a pair.
+    elsewhere = rows if streams else config.columns * matmul.parts // 2 if row.blocks > 1 else 0
     storing = (config.warpgroups + config.ping_pong) * row.d.layout.threads // WARP
     return Footprint(
         row,
         config.ping_pong,
-        operands=(lengths[0] + lengths[1] - (config.columns * matmul.parts if row.blocks > 1 else 0) // 2)
-        * line,
+        operands=(lengths[0] + lengths[1] - elsewhere) * line,
         each_stage=each_stage,
         each_tile=each_tile,
         vectors=for_epilogue,

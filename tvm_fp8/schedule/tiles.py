@@ -15,13 +15,27 @@ from ..codegen.tiles import marks
 from ..errors import Error
 from ..hardware.targets import Feature
 from ..ir import Load, Var, find, itemsize, static, uses
-from ..match.matmul import Matmul
+from ..match.decode import streams
+from ..match.matmul import Matmul, Operand
 from ..tensor_intrin.asynchronous import SHARED, intrin_name
 from ..tensor_intrin.instruction import MatrixInstruction
 from ..tensor_intrin.registry import get_intrin
+from ..tensor_intrin.tcgen05 import MICROSCALED
 from . import stages
 from .stages import Block
-from .tile_config import TileConfig, has_few_scales, has_ragged_parts, k_tile, owners, promotes, repacked
+from .tile_config import (
+    TileConfig,
+    blocks_a_tile,
+    decodes,
+    has_few_scales,
+    has_ragged_parts,
+    k_tile,
+    owners,
+    promotes,
+    repacked,
+)
+
+_DECODED_STEPS = 2  # instructions along K whose operands are decoded together, while the previous ones run
 
 
 def apply(
@@ -46,11 +60,6 @@ class _Scheduler:
         self.down = 1 if config.across else config.cluster
         self.along = config.cluster if config.across else 1
         self.row_factors = [config.warpgroups, config.m_repeats, row.shape.m]
-
-    @property
-    def has_small_blocks(self) -> bool:
-        """Whether each MMA has scales of its own, which it fetches and applies."""
-        return self.matmul.scale_block == self.row.shape.k
 
     def run(self) -> None:
         self.factor_sums()
@@ -107,8 +116,8 @@ class _Scheduler:
         *inside, j = sch.split(j, [config.n_repeats, config.n]) if config.n_repeats > 1 else [j]
         fragments = [repeat, *inside, *parts]
         self.fragment_loops = len(fragments)
-        if self.has_small_blocks:
-            self.k_tiles, block = sch.split(k, [None, self.k_tile // self.row.shape.k])
+        if (blocks := blocks_a_tile(self.matmul, self.row)) > 1:
+            self.k_tiles, block = sch.split(k, [None, blocks])
             fragments.append(block)
         self.rank, self.tiles = [*ranks, *neighbours][0], [*batch[len(parts) :], *tiles]
         sch.reorder(*tiles, self.rank, self.k_tiles, warpgroup, *fragments, *self.oriented(i, j), *k_inner)
@@ -187,21 +196,46 @@ class _Scheduler:
 
     def stage_operands(self) -> None:
         for operand, extent in ((self.matmul.a, self.matmul.m), (self.matmul.b, self.matmul.n)):
-            copy = stages.k_major_copy(self.sch, self.product, operand.read_index, self.shared)
-            weights = self.attach_copy(copy, self.k_tiles)
-            heights = [x.source.shape[-2] for x in self.sch.get(copy).reads if len(x.source.shape) > 1]
-            # Rows beyond the tensor are then rows beyond the result. Only Hopper's TMA has been timed.
-            whole = len(heights) == 1 and tvm.sym.Analyzer().can_prove_equal(heights[0], extent)
-            if whole and self.row.needs == Feature.WGMMA:
-                self.marks.append((weights, marks.CLIP, 1))
-        if self.config.prefetch:
-            self.marks.append((weights, marks.PREFETCH, self.config.prefetch))
+            if operand is self.matmul.decoded and decodes(self.row):
+                copies = self.decode(operand)
+            else:
+                copy = stages.k_major_copy(self.sch, self.product, operand.read_index, self.shared)
+                copies = [(copy, self.attach_copy(copy, self.k_tiles))]
+            for copy, loop in copies:
+                heights = [x.source.shape[-2] for x in self.sch.get(copy).reads if len(x.source.shape) > 1]
+                # Rows beyond the tensor are then rows beyond the result. Only Hopper's TMA has been timed.
+                whole = len(heights) == 1 and tvm.sym.Analyzer().can_prove_equal(heights[0], extent)
+                if whole and self.row.needs == Feature.WGMMA:
+                    self.marks.append((loop, marks.CLIP, 1))
+                if self.config.prefetch and operand is self.matmul.b:
+                    self.marks.append((loop, marks.PREFETCH, self.config.prefetch))
+
+    def decode(self, operand: Operand) -> list[tuple[Block, Any]]:
+        """Computes an operand in registers, from copies of its inputs. Gives each with its outer loop."""
+        sch = self.sch
+        block = stages.k_major_copy(sch, self.product, operand.read_index, "local")
+        if operand.decode:
+            stages.inline_maps(sch, block)
+        together = min(_DECODED_STEPS, int(sch.get(self.k_steps).extent))
+        self.k_steps, _ = sch.split(self.k_steps, [None, together])
+        sch.compute_at(block, self.k_steps, preserve_unit_loops=True)
+        node = sch.get(block)
+        (store,) = find(node.body, tirx.BufferStore)
+        read = streams(store.value, store.indices[-2])
+        copies = [
+            sch.cache_read(block, at, self.shared) for at, x in enumerate(node.reads) if x.source in read
+        ]
+        *_, rows, k = sch.get_loops(block)
+        step, k = sch.split(k, [None, self.row.shape.k])
+        sch.reorder(step, rows, k)
+        self.marks += [(loop, marks.FRAGMENT, 1) for loop in (rows, k)]
+        return [(copy, self.attach_copy(copy, self.k_tiles)) for copy in copies]
 
     def stage_scales(self) -> None:
         """A scale for each row travels with its K tile. Coarser ones are few, and are fetched once a tile."""
         if not self.matmul.scale_block:
             return
-        if self.has_small_blocks:
+        if self.row.modifier == MICROSCALED:  # the instruction fetches and applies them
             stages.inline_maps(self.sch, self.running)
             return
         few = has_few_scales(self.matmul)

@@ -11,6 +11,7 @@ from .ops import MMA_ASYNC
 
 SHARED = "shared.dyn"
 SWAPPED = "swapped"  # the variant whose second operand is the instruction's first
+_SCOPES = {Memory.SHARED: SHARED, Memory.REGISTERS: "local"}
 
 
 def intrin_name(row: MatrixInstruction, swapped: bool) -> str:
@@ -18,7 +19,7 @@ def intrin_name(row: MatrixInstruction, swapped: bool) -> str:
 
 
 def make(row: MatrixInstruction, variant: str) -> tuple[tirx.PrimFunc, tirx.PrimFunc] | None:
-    if {row.a.memory, row.b.memory} != {Memory.SHARED} or variant not in ("", SWAPPED):
+    if row.b.memory != Memory.SHARED or variant not in ("", SWAPPED):
         return None
     swapped, (m, n, k) = variant == SWAPPED, row.shape
     rows, columns, a, b = (n, m, row.b, row.a) if swapped else (m, n, row.a, row.b)
@@ -26,8 +27,8 @@ def make(row: MatrixInstruction, variant: str) -> tuple[tirx.PrimFunc, tirx.Prim
     def function(implemented: bool) -> tirx.PrimFunc:
         @T.prim_func(s_tir=True)
         def mma(  # type: ignore[no-untyped-def]
-            A: T.Buffer((rows, k), a.dtype, scope=SHARED, offset_factor=1),  # type: ignore[valid-type]
-            B: T.Buffer((columns, k), b.dtype, scope=SHARED, offset_factor=1),  # type: ignore[valid-type]
+            A: T.Buffer((rows, k), a.dtype, scope=_SCOPES[a.memory], offset_factor=1),  # type: ignore[valid-type]
+            B: T.Buffer((columns, k), b.dtype, scope=_SCOPES[b.memory], offset_factor=1),  # type: ignore[valid-type]
             D: T.Buffer((rows, columns), row.d.dtype, scope="local", offset_factor=1),  # type: ignore[valid-type]
         ):
             with T.sblock("root"):

@@ -6,6 +6,7 @@ from ..hardware.targets import ARCHITECTURES, Feature
 from ..ir import bits
 from .instruction import MatrixInstruction, Operand
 from .table import INSTRUCTIONS
+from .wgmma import FROM_REGISTERS
 
 RUN, ELSEWHERE, SIMULATED, ASSEMBLED = "run", "run elsewhere", "simulated", "assembled"
 _UNKNOWN = "no evidence"
@@ -40,14 +41,15 @@ instruction by the target and the operands' dtypes; [Tensorizing by hand](intrin
 | {SIMULATED} | It assembles, and whole lowered kernels were checked on a CPU model of the instruction |
 | {ASSEMBLED} | The assembler accepts it, and no more is known |
 
-A level belongs to an instruction. Every wgmma row was run, and every NVIDIA `mma` row marked "run"; of the
-`tcgen05` rows, a sample of widths and pairings was simulated, covering each format and each form.
+A level belongs to an instruction. Every FP8 row of `wgmma` marked "run" was run, and every such NVIDIA `mma`
+row. Of the other `wgmma` rows and the `tcgen05` rows, a sample of widths and pairings was run or simulated.
 
 A name is the family, the shape, the formats of A and B, and perhaps a modifier. `satfinite` stops integer
 sums at int32's ends; it is never picked unasked. `widen` keeps FP8 in memory and converts it, exactly, in
 registers for the 16-bit instruction: this serves cards with no FP8 tensor cores, and 16-bit activations
 with FP8 weights. FP8 `mma` is native on sm_89 and sm_120. On sm_90 and sm_100 the assembler turns it into
 16-bit instructions, so the H100 shows that its layouts are right, but not how Ada rounds its sums.
+`rs` takes wgmma's first operand from registers, where the threads [decode](weights.md) it.
 `pair` and `ws` are forms of `tcgen05`, `f8f6f4` is a kind of `mma`, and `mx` applies MX scales: see
 [Blackwell](blackwell.md) and [AMD GPUs](amd.md). `mma` of the shape m16n8k64 takes only e2m1.
 """
@@ -58,7 +60,8 @@ def evidence(row: MatrixInstruction) -> dict[str, list[str]]:
     levels = defaultdict(list)
     for name, arch in ARCHITECTURES.items():
         if arch.has(row.needs):
-            levels[RUN if name in _HAVE_RUN else EVIDENCE.get(row.needs, _UNKNOWN)].append(name)
+            level = RUN if name in _HAVE_RUN else EVIDENCE.get(row.needs, _UNKNOWN)
+            levels[SIMULATED if row.modifier == FROM_REGISTERS else level].append(name)
     return {
         level: levels[level] for level in (RUN, ELSEWHERE, SIMULATED, ASSEMBLED, _UNKNOWN) if levels[level]
     }

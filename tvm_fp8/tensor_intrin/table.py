@@ -2,4 +2,4 @@
 
 from . import tcgen05, warp, wgmma
 
-INSTRUCTIONS = {row.name: row for rows in (wgmma.ROWS, tcgen05.ROWS, warp.WARP_ROWS) for row in rows}
+INSTRUCTIONS = {row.name: row for row in (*wgmma.ROWS, *wgmma.REGISTER_ROWS, *tcgen05.ROWS, *warp.WARP_ROWS)}

@@ -15,13 +15,13 @@ from tvm_fp8.codegen.build import build
 from tvm_fp8.hardware.targets import Feature
 from tvm_fp8.kernels.gemm import gemm_func
 from tvm_fp8.schedule import TileConfig
-from tvm_fp8.tensor_intrin import INSTRUCTIONS
+from tvm_fp8.tensor_intrin import wgmma
 
 each_width = pytest.mark.parametrize("n", range(8, 257, 8))
 
 
 def rows_of(n):
-    return [row for row in INSTRUCTIONS.values() if row.family == "wgmma" and row.shape.n == n]
+    return [row for row in wgmma.ROWS if row.shape.n == n]
 
 
 def one_kernel_a_row(rows):

@@ -20,17 +20,14 @@ from ...ir import (
     ceil_div,
     dtype_of,
     is_zero,
-    rewrite,
     seq,
     statements,
     static,
     substitute,
     uses,
-    when,
     zero_filled,
 )
 from ...tensor_intrin import tcgen05
-from ...tensor_intrin.table import INSTRUCTIONS
 from ..layouts.shared import LINE
 from ..tiles import marks, ops
 from ..tiles.kernel import (
@@ -38,11 +35,8 @@ from ..tiles.kernel import (
     WARP,
     Kernel,
     Nest,
-    analyzer_for,
     in_role,
-    redirect,
     rewrite_loops,
-    serial,
     shared,
     unrolled,
     with_body,
@@ -57,50 +51,6 @@ _COLUMNS = tcgen05.M // WARP  # the word of row 32c + l goes to lane l and colum
 def scale_bytes(rows: int) -> int:
     """Of one operand's scales in one stage."""
     return int(ceil_div(rows, tcgen05.M) * tcgen05.M * BLOCKS_A_WORD)
-
-
-def join_blocks(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """An operand's tile is [block, row, k] in the schedule, and [row, k] to the hardware.
-
-    a: [4, 128, 32]   ->   a: [128, 128]
-    """
-    return func.with_body(rewrite_loops(func.body, marks.TILE, _join))
-
-
-def _join(tiles: Stmt) -> Stmt:
-    mmas = [
-        x for x in ops.AsyncMma.within(tiles) if INSTRUCTIONS[x.instruction].modifier == tcgen05.MICROSCALED
-    ]
-    joined = {
-        x: shared(x.name, [*x.shape[:-3], x.shape[-2], LINE], x.dtype)
-        for x in (operand.source for mma in mmas for operand in mma.operands)
-        if [static(extent) for extent in list(x.shape)[-3::2]] == [BLOCKS_A_WORD, tcgen05.K]
-    }
-    if not joined:
-        return tiles
-    analyzer = analyzer_for(tiles)
-
-    def place(buffer: Buffer, indices: list[Expr]) -> Any:
-        if buffer not in joined:
-            return None
-        *outer, block, row, k = indices
-        return joined[buffer], [*outer, row, analyzer.simplify(block * tcgen05.K + k)]
-
-    def on_copy(loop: Any) -> Stmt:
-        nest = Nest.parse(loop, marks.COPY)
-        if nest is None or nest.buffer not in joined or len(nest.loops) < 3:
-            return loop
-        *outer, block, rows, k = nest.loops
-        column = tirx.Var("column", dtype_of(k.loop_var))
-        store = when(all_of(nest.guards), tirx.BufferStore(nest.buffer, nest.value, list(nest.indices)))
-        body = substitute(store, {block.loop_var: column // tcgen05.K, k.loop_var: column % tcgen05.K})
-        body = serial(column, LINE, body, dict(k.annotations))
-        for around in (rows, *reversed(outer)):
-            body = with_body(around, body)
-        return body
-
-    tiles = redirect(rewrite_loops(tiles, marks.COPY, on_copy), place)
-    return rewrite(tiles, tirx.AllocBuffer, lambda s: tirx.AllocBuffer(joined.get(s.buffer, s.buffer)))
 
 
 def fold_scales(kernel: Kernel) -> Kernel:

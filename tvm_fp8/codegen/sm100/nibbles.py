@@ -14,6 +14,7 @@ from tvm import tirx
 
 from ...hardware.formats import E2M1
 from ...ir import Buffer, Expr, Stmt, bits, cast, ceil_div, find, seq, static, when, zero_filled
+from ...tensor_intrin.asynchronous import SHARED
 from ..tiles import marks
 from ..tiles.kernel import redirect, rewrite_loops
 from ..tiles.ops import AsyncMma
@@ -35,6 +36,7 @@ def order_nibbles(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _order(tiles: Stmt) -> Stmt:
     pairs = [[mma.a.source, mma.b.source] for mma in AsyncMma.within(tiles)]
+    pairs = [pair for pair in pairs if all(x.scope() == SHARED for x in pair)]  # threads read FP4 in order
     mixed = [pair for pair in pairs if sum(str(x.dtype) == E2M1.dtype for x in pair) == 1]
     chosen = {next(x for x in pair if bits(x.dtype) in _EVEN_VALUES) for pair in mixed}
     copies = find(tiles, tirx.BufferStore, lambda store: store.buffer in chosen)

@@ -9,6 +9,7 @@ from typing import Any
 from tvm import tirx
 
 from ...ir import Load, Stmt, find, like, rewrite, seq, statements, static, substitute, uses
+from ...tensor_intrin.instruction import Memory
 from ..tiles import marks, ops
 from ..tiles.kernel import Kernel, rewrite_loops, with_body
 from ..tiles.ring import PREVIOUS, STAGE
@@ -38,6 +39,8 @@ def _gains(kernel: Kernel, loop: Any) -> bool:
     drains = 0 if any(waits) or len(ops.Wait.within(loop)) > 1 else len(waits)
     # Where unrolling leaves no loop, ptxas may serialise the rotated MMAs.
     if not drains or (static(loop.extent) or 0) <= 2 * marks.value(loop, marks.UNROLL):
+        return False
+    if kernel.instruction.a.memory == Memory.REGISTERS:  # its decoding lies between the MMAs anyway
         return False
     return kernel.warpgroups == 1 or (drains > 1 and not uses(loop, kernel.rank))
 

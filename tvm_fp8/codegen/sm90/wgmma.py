@@ -4,6 +4,7 @@ from tvm import tirx
 
 from ...ir import Stmt, seq
 from ...tensor_intrin import wgmma
+from ...tensor_intrin.asynchronous import SHARED
 from ..tiles import ops
 from ..tiles.kernel import registers
 from ..tiles.ptx import Rules, TensorCores, ptx
@@ -19,7 +20,11 @@ class Wgmma(TensorCores):
         }
 
     def mma(self, step: ops.Mma) -> Stmt:
-        row, piece, tiles = self.kernel.instruction, step.d.source, (step.rows, step.columns)
+        row, piece = self.kernel.instruction, step.d.source
+        tiles = [x for x in (step.rows, step.columns) if x.source.scope() == SHARED]
+        words = (
+            [] if len(tiles) == 2 else [step.rows.source[at] for at in range(int(step.rows.source.shape[0]))]
+        )
         layouts = [self.emitter.layouts[tile.source] for tile in tiles]
         descriptors = [
             self.emitter.descriptor(tile, layout.wgmma_descriptor(tile.source.shape))
@@ -31,4 +36,4 @@ class Wgmma(TensorCores):
             views.append(tirx.DeclBuffer(piece, data=step.d.source.data))
         values = [piece[at] for at in range(int(piece.shape[0]))]
         flags = wgmma.immediates(row, *(layout.transposed for layout in layouts))
-        return seq(*views, ptx(wgmma.mnemonic(row), *values, *descriptors, step.accumulate, *flags))
+        return seq(*views, ptx(wgmma.mnemonic(row), *values, *words, *descriptors, step.accumulate, *flags))

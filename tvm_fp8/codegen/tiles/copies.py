@@ -1,5 +1,6 @@
 """Gives each copy into shared memory to the copy engine if it can take it, else to one spare warp."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
@@ -14,10 +15,14 @@ from ...ir import (
     Stmt,
     all_of,
     bits,
+    cast,
     ceil_div,
+    dtype_of,
+    find,
     itemsize,
     like,
     only_clips,
+    rewrite,
     seq,
     static,
     substitute,
@@ -26,6 +31,7 @@ from ...ir import (
     when,
     zero_filled,
 )
+from ...legalize.values import container, from_bits
 from ..layouts.shared import CORE_ROWS, SharedLayout
 from . import marks, ops
 from .kernel import FETCH, LOAD, PRELOAD, WARP, Kernel, Nest, in_role, rewrite_loops, serial, shared
@@ -37,6 +43,7 @@ TMA_MOST_BOX = 256  # elements along one dimension
 TMA_MOST_DIMENSIONS = 5
 TMA_SUB_BYTE_ROW = 128  # FP6 and FP4 rows come in multiples of this many values
 _LOADS_IN_FLIGHT = 8
+_WORD = 32  # bits
 
 
 @dataclass(frozen=True)
@@ -47,27 +54,36 @@ class Box:
     corner: list[Expr]
     transposed: bool = False  # the first of its two variables walks the tensor's last axis
 
-    def aligned(self, analyzer: Any) -> bool:
-        return bool(analyzer.can_prove(self.corner[-1] % row_unit(self.buffer.dtype) == 0))
+    def aligned(self, analyzer: Any, padded: bool = True) -> bool:
+        return bool(analyzer.can_prove(self.corner[-1] % row_unit(self.buffer.dtype, padded) == 0))
 
 
-def row_unit(dtype: Any) -> int:
-    """The values that a tensor's rows, and a box's first column, must be a multiple of."""
-    return TMA_ALIGNMENT * 8 // bits(dtype) if itemsize(dtype) else TMA_SUB_BYTE_ROW
+def row_unit(dtype: Any, padded: bool = True) -> int:
+    """The values that a tensor's rows, and a box's first column, must be a multiple of.
+
+    FP6 and FP4 are `padded` to a byte a value for the tensor cores. For threads, FP4 is copied as it is.
+    """
+    return TMA_SUB_BYTE_ROW if padded and not itemsize(dtype) else TMA_ALIGNMENT * 8 // bits(dtype)
 
 
-def is_addressable(buffer: Buffer, analyzer: Any) -> bool:
+def is_addressable(buffer: Buffer, analyzer: Any, padded: bool = True) -> bool:
     """Whether a tensor map can describe it: its last axis is contiguous, and the others step by 16 bytes."""
     *steps, last = buffer.strides or (buffer.shape[-1], 1)
-    whole = all(analyzer.can_prove(step % row_unit(buffer.dtype) == 0) for step in steps)
-    padded = itemsize(buffer.dtype) or not buffer.strides  # FP6 and FP4 must also end on a whole unit
-    return bool(whole and padded and static(last) == 1 and len(buffer.shape) <= TMA_MOST_DIMENSIONS)
+    whole = all(analyzer.can_prove(step % row_unit(buffer.dtype, padded) == 0) for step in steps)
+    ends = itemsize(buffer.dtype) or not buffer.strides  # FP6 and FP4 must also end on a whole unit
+    return bool(whole and ends and static(last) == 1 and len(buffer.shape) <= TMA_MOST_DIMENSIONS)
 
 
-def swept_box(buffer: Buffer, indices: Any, variables: list[Any], analyzer: Any) -> Box | None:
+def swept_box(
+    buffer: Buffer, indices: Any, variables: list[Any], analyzer: Any, padded: bool = True
+) -> Box | None:
     """None unless the variables walk the last dimensions, in either order, and TMA can address those."""
     outer, inner = list(indices)[: -len(variables)], list(indices)[-len(variables) :]
-    if len(inner) < len(variables) or buffer.scope() != "global" or not is_addressable(buffer, analyzer):
+    if (
+        len(inner) < len(variables)
+        or buffer.scope() != "global"
+        or not is_addressable(buffer, analyzer, padded)
+    ):
         return None
     for transposed, order in ((False, variables), (True, variables[::-1])):
         corner = [analyzer.simplify(x) for x in (*outer, *(x - v for x, v in zip(inner, order, strict=True)))]
@@ -76,7 +92,7 @@ def swept_box(buffer: Buffer, indices: Any, variables: list[Any], analyzer: Any)
     return None
 
 
-def source_box(nest: Nest, dimensions: int, analyzer: Any) -> Box | None:
+def source_box(nest: Nest, dimensions: int, analyzer: Any, padded: bool = True) -> Box | None:
     """The box that a copy reads, if its guards only do what the copy engine does: fill with zeros."""
     load, guards = zero_filled(nest.value)
     if not isinstance(load, Load) or min(len(nest.loops), len(nest.indices)) < dimensions:
@@ -86,7 +102,7 @@ def source_box(nest: Nest, dimensions: int, analyzer: Any) -> Box | None:
     last = nest.variables[-dimensions:]
     for variables in (last, last[::-1]):
         if all(map(analyzer.can_prove_equal, nest.indices[-dimensions:], variables)):
-            return swept_box(load.source, load.indices, variables, analyzer)
+            return swept_box(load.source, load.indices, variables, analyzer, padded)
     return None
 
 
@@ -115,9 +131,14 @@ def lower_copies(kernel: Kernel) -> Kernel:
     heights = {x.source: n for mma in mmas for x, n in zip(mma.operands, row.shape, strict=False)}
     each_k_tile = {loop.loop_var for loop in kernel.changed(kernel.k_loop).loops(marks.COPY)}
     in_k_loop = touched(kernel.k_loop)
+    stores = find(
+        kernel.k_loop, tirx.BufferStore, lambda x: x.buffer in heights and x.buffer.scope() == "local"
+    )
+    decoded = touched(stores)  # what a register operand is computed from
     layouts: dict[Buffer, SharedLayout] = {}
     resized: dict[Buffer, Buffer] = {}
-    skipped: dict[Buffer, Expr] = {}
+    places: dict[Buffer, Callable[[list[Expr]], list[Expr]]] = {}  # its new indices, where they differ
+    in_words: set[Buffer] = set()
 
     def on_copy(loop: Any) -> Stmt:
         nest = Nest.parse(loop, marks.COPY)
@@ -133,37 +154,60 @@ def lower_copies(kernel: Kernel) -> Kernel:
                 resized[old] = shared(old.name, shape, old.dtype if itemsize(old.dtype) else "uint8")
             return in_role(LOAD, *_load_operand(kernel, nest, box, layouts[old], share, analyzer))
         if loop.loop_var not in each_k_tile:
-            if old not in in_k_loop and (box := _preloaded_box(nest, analyzer)):
+            if old not in in_k_loop and itemsize(old.dtype) and (box := _whole_box(nest, analyzer)):
                 shape = [*map(int, old.shape[-2:])]  # the whole tile, even where the tensor is smaller
-                layouts[old] = SharedLayout.widest(
-                    shape[not box.transposed] * itemsize(old.dtype), box.transposed
-                )
-                return in_role(PRELOAD, *_load_matrix(nest, box, layouts[old], shape))
+                layouts[old] = _layout_for_threads(old, box)
+                return in_role(PRELOAD, *_load_matrix(nest, box, layouts[old], shape, bits(old.dtype)))
             return _fetch(kernel, nest, asynchronous=False)
+        if old in decoded and (box := _whole_box(nest, analyzer)):
+            layouts[old] = _layout_for_threads(old, box)
+            if not box.transposed and (each := _WORD // bits(old.dtype)) > 1:
+                resized[old] = shared(old.name, [*old.shape[:-1], old.shape[-1] // each], "uint32")
+                places[old] = lambda indices: [*indices[:-1], indices[-1] // each]
+                in_words.add(old)
+            return in_role(LOAD, *_load_operand(kernel, nest, box, layouts[old], 1, analyzer))
         # What a copy's own guards skip is undefined, so the engine may fill that too.
-        box = source_box(replace(nest, guards=()), 1, analyzer) if prod(nest.extents[:-1]) == 1 else None
-        if box is None:
+        box = source_box(replace(nest, guards=()), 1, analyzer)
+        if box is None or not _has_few_rows(nest, box, analyzer):
             return _fetch(kernel, nest, asynchronous=True)
-        resized[old], skipped[old], loads = _load_row(nest, box, analyzer)
+        resized[old], places[old], loads = _load_rows(nest, box, analyzer)
         return loads
 
-    def place(old: Buffer, indices: list[Expr]) -> list[Expr]:
-        return [indices[-1] + like(indices[-1], skipped[old])] if old in skipped else indices
+    def from_words(store: Any) -> Stmt:
+        value = rewrite(
+            store.value, Load, lambda x: _field(resized[x.source], x) if x.source in in_words else x
+        )
+        return tirx.BufferStore(store.buffer, value, store.indices)
 
-    kernel = replace(kernel, body=rewrite_loops(kernel.body, marks.COPY, on_copy))
+    body = rewrite_loops(kernel.body, marks.COPY, on_copy)
+    kernel = replace(kernel, body=rewrite(body, tirx.BufferStore, from_words) if in_words else body)
     for buffer, layout in layouts.items():
         kernel = kernel.stored(buffer, layout=layout)
-    return kernel.moved(resized, place)
+    return kernel.moved(resized, lambda old, indices: places[old](indices) if old in places else indices)
 
 
-def _preloaded_box(nest: Nest, analyzer: Any) -> Box | None:
-    """The box of a copy that fills a whole matrix, if TMA can take it."""
+def _field(words: Buffer, load: Any) -> Expr:
+    """A narrow value, from its word. TVM keeps the first of two FP4 values in the high half of their byte."""
+    (*outer, column), width = load.indices, bits(load.source.dtype)
+    each = _WORD // width
+    shift = column % each * width if width >= 8 else column % each // 2 * 8 + (1 - column % 2) * width
+    code = words[(*outer, column // each)] >> cast("uint32", shift) & tirx.const((1 << width) - 1, "uint32")
+    return from_bits(dtype_of(load), cast(container(dtype_of(load)), code))
+
+
+def _layout_for_threads(buffer: Buffer, box: Box) -> SharedLayout:
+    contiguous = int(buffer.shape[-2 if box.transposed else -1])
+    return SharedLayout.widest(contiguous * bits(buffer.dtype) // 8, box.transposed)
+
+
+def _whole_box(nest: Nest, analyzer: Any) -> Box | None:
+    """The box of a copy that fills a whole matrix for threads to read, if TMA can take it."""
     shape = [*map(int, nest.buffer.shape)]
-    box = source_box(nest, 2, analyzer) if min(shape[-2:]) > 1 and len(shape) > 1 else None
-    if box is None or not box.aligned(analyzer) or not 0 < itemsize(nest.buffer.dtype) <= 4:
+    box = source_box(nest, 2, analyzer, padded=False) if min(shape[-2:]) > 1 and len(shape) > 1 else None
+    if box is None or not box.aligned(analyzer, padded=False) or bits(nest.buffer.dtype) > _WORD:
         return None
     rows, columns = SharedLayout(transposed=box.transposed).oriented(*shape[-2:])
-    return box if rows % CORE_ROWS == 0 and columns % row_unit(box.buffer.dtype) == 0 else None
+    return box if rows % CORE_ROWS == 0 and columns % row_unit(box.buffer.dtype, padded=False) == 0 else None
 
 
 def _load_operand(
@@ -172,6 +216,7 @@ def _load_operand(
     """What all blocks of the cluster need, each fetches a part of."""
     rows, columns = matrix_shape(nest)
     *leading, top, left = box.corner
+    size = bits(nest.buffer.dtype) if kernel.copies_densely else 8 * unpacked_size(nest.buffer.dtype)
     if share > 1:
         rows //= share
         first, second = layout.oriented(top, left)
@@ -186,9 +231,8 @@ def _load_operand(
         and analyzer.can_prove(top % height == 0)  # so that one more tensor map serves every partial box
         and not analyzer.can_prove(top + length <= extent)
     )
-    return _load_matrix(
-        nest, replace(box, corner=[*leading, top, left]), layout, [rows, columns], blocks, clipped
-    )
+    box = replace(box, corner=[*leading, top, left])
+    return _load_matrix(nest, box, layout, [rows, columns], size, blocks, clipped)
 
 
 def _box_height(rows: int, blocks: int) -> int:
@@ -196,15 +240,18 @@ def _box_height(rows: int, blocks: int) -> int:
 
 
 def _load_matrix(
-    nest: Nest, box: Box, layout: SharedLayout, shape: list[int], blocks: int = 1, clipped: bool = False
+    nest: Nest,
+    box: Box,
+    layout: SharedLayout,
+    shape: list[int],
+    size: int,
+    blocks: int = 1,
+    clipped: bool = False,
 ) -> list[Stmt]:
-    """A tensor copy for each slab."""
+    """A tensor copy for each slab. A value takes `size` bits of shared memory."""
     (*leading, top, left), (length, breadth) = box.corner, layout.oriented(*shape)
     height = _box_height(length, blocks)
-    width, depth = (
-        layout.swizzle // unpacked_size(nest.buffer.dtype),
-        marks.value(nest.loops[0], marks.PREFETCH, 0),
-    )
+    width, depth = layout.swizzle * 8 // size, marks.value(nest.loops[0], marks.PREFETCH, 0)
     loads = []
     for *at, across, down in product(
         *map(range, nest.extents[:-2]), range(0, breadth, width), range(0, length, height)
@@ -217,21 +264,31 @@ def _load_matrix(
     return loads
 
 
-def _load_row(nest: Nest, box: Box, analyzer: Any) -> tuple[Buffer, Expr, Stmt]:
+def _has_few_rows(nest: Nest, box: Box, analyzer: Any) -> bool:
+    """Whether a tensor copy for each row pays. Several must also follow each other with no gap."""
+    rows, size = prod(nest.extents[:-1]), nest.extents[-1] * itemsize(nest.buffer.dtype)
+    dense = size % TMA_DESTINATION_ALIGNMENT == 0 and nest.extents[-1] == nest.buffer.shape[-1]
+    return rows == 1 or bool(rows <= CORE_ROWS and dense and box.aligned(analyzer))
+
+
+def _load_rows(nest: Nest, box: Box, analyzer: Any) -> tuple[Buffer, Callable[..., list[Expr]], Stmt]:
     """A box must start on 16 bytes. If this one may not, it starts earlier and its readers skip ahead."""
-    unit = TMA_ALIGNMENT // itemsize(nest.buffer.dtype)
+    unit, (*shape, width) = TMA_ALIGNMENT // itemsize(nest.buffer.dtype), map(int, nest.buffer.shape)
     *leading, first = box.corner
     skipped = like(first, 0) if box.aligned(analyzer) else first % unit
     spare = 0 if box.aligned(analyzer) else unit
     length = ceil_div(nest.extents[-1], unit) * unit + spare
-    buffer = shared(nest.buffer.name, [max(length, int(nest.buffer.shape[-1]) + spare)], nest.buffer.dtype)
-    loads = [
-        ops.LoadTile(
-            buffer[at], box.buffer[(*leading, first - skipped + at)], 1, min(TMA_MOST_BOX, length - at)
-        )
-        for at in range(0, length, TMA_MOST_BOX)
-    ]
-    return buffer, skipped, in_role(LOAD, *loads)
+    buffer = shared(nest.buffer.name, [prod(shape) * max(length, width + spare)], nest.buffer.dtype)
+
+    def start(indices: Sequence[Expr]) -> Expr:
+        return sum(x * prod(shape[at + 1 :]) * width for at, x in enumerate(indices[:-1]) if shape[at] > 1)
+
+    loads = []
+    for *row, at in product(*map(range, nest.extents[:-1]), range(0, length, TMA_MOST_BOX)):
+        to, source = buffer[start(nest.indices) + at], box.buffer[(*leading, first - skipped + at)]
+        load = ops.LoadTile(to, source, 1, min(TMA_MOST_BOX, length - at))
+        loads.append(substitute(load.stmt(), dict(zip(nest.variables, row, strict=False))))
+    return buffer, lambda at: [at[-1] + like(at[-1], skipped + start(at))], in_role(LOAD, *loads)
 
 
 def _fetch(kernel: Kernel, nest: Nest, asynchronous: bool) -> Stmt:

@@ -188,15 +188,11 @@ class _Distributor:
                 return self.load_early(fragment, load, before, v) if fragment.has_columns else load
             if not clamp:
                 return load
-            return buffer[tuple(self.clamped(x, n) for x, n in zip(load.indices, buffer.shape, strict=True))]
+            pairs = zip(load.indices, buffer.shape, strict=True)
+            return buffer[tuple(clamped(x, n, self.analyzer) for x, n in pairs)]
 
         template = rewrite(fragment.nest.value, Load, on_load)
         return lambda value: fragment.at(substitute(template, {v: value}), value)
-
-    def clamped(self, index: Expr, extent: Expr) -> Expr:
-        if not self.analyzer.can_prove(index < extent):
-            index = tirx.min(index, like(index, extent - 1))
-        return index if self.analyzer.can_prove(index >= 0) else tirx.max(index, like(index, 0))
 
     def load_early(self, fragment: Fragment, load: Any, before: list[Stmt], v: Expr) -> Expr:
         """A scale that many values share is read once. In the K loop, that hides behind the MMAs."""
@@ -228,6 +224,12 @@ class _Distributor:
             return start
 
         return 1 if uses(rewrite(list(load.indices), tirx.FloorDiv, on_division), column) else run
+
+
+def clamped(index: Expr, extent: Expr, analyzer: Any) -> Expr:
+    if not analyzer.can_prove(index < extent):
+        index = tirx.min(index, like(index, extent - 1))
+    return index if analyzer.can_prove(index >= 0) else tirx.max(index, like(index, 0))
 
 
 def _across_lanes(piece: Buffer, combine: Any) -> list[Stmt]:

@@ -9,7 +9,7 @@ import tvm
 from tvm import tirx
 
 from ...hardware.targets import Architecture, architecture, multiprocessors
-from ...ir import Buffer, Expr, Load, Stmt, conjuncts, find, like, rewrite, seq, statements
+from ...ir import Buffer, Expr, Load, Stmt, conjuncts, find, itemsize, like, rewrite, seq, statements
 from ...tensor_intrin.asynchronous import SHARED
 from ...tensor_intrin.instruction import MatrixInstruction, Memory
 from ...tensor_intrin.layout import FragmentLayout
@@ -156,6 +156,11 @@ class Kernel:
     @property
     def home(self) -> Home:
         return HOMES[self.instruction.d.memory]
+
+    @property
+    def copies_densely(self) -> bool:
+        """Whether FP4 stays packed in shared memory. Tensor cores that read it there want it padded."""
+        return all(itemsize(x.dtype) for x in (self.instruction.a, self.instruction.b))
 
     @property
     def architecture(self) -> Architecture:

@@ -19,6 +19,7 @@ Rules = dict[type[Step], Callable[[Any], Any]]  # from a step to its instruction
 _ADDRESS_MASK = 0x3FFFF  # of a matrix descriptor, which counts in chunks
 _LOW_WORD = 0xFFFFFFFF
 _WORD = 4  # bytes
+_PINNED = {"float32": ("float", "f"), "int32": ("int", "r"), "uint32": ("unsigned", "r")}
 
 # TVM bug: T.cuda.wgmma.noop_barrier takes its register by value, so it pins a copy.
 _PIN = """__device__ __forceinline__ void fp8_pin_{kind}({kind}* r) {{
@@ -63,7 +64,7 @@ class TensorCores:
 
 class Emitter:
     def __init__(self, kernel: Kernel, warp: Expr) -> None:
-        self.kernel, self.maps = kernel, TensorMaps()
+        self.kernel, self.maps = kernel, TensorMaps(kernel.copies_densely)
         self.layouts = {buffer: x.layout for buffer, x in kernel.storage.items() if x.layout}
         self.operands = ops.operands_of(kernel.body)
         self.warp, self.lane = warp, kernel.thread % WARP
@@ -147,7 +148,8 @@ class Emitter:
 
     def box(self, tensor: Buffer, corner: list[Expr], rows: int, columns: int) -> tuple[str, list[Expr]]:
         """("2d", [the tensor map, then coordinates innermost first])"""
-        coordinates = [cast("int32", index) for index in reversed(corner)]
+        *outer, column = corner
+        coordinates = [cast("int32", x) for x in (column // self.maps.joined(tensor), *reversed(outer))]
         return f"{len(corner)}d", [self.maps.get(tensor, rows, columns), *coordinates]
 
     def load_tile(self, step: ops.LoadTile) -> Stmt:
@@ -162,7 +164,7 @@ class Emitter:
                 return seq(issuer, ptx(text + ".cta_group::2", self.at(to), *box, self.remote[0]))
             if blocks == 1:
                 return ptx(text, self.at(to), *box, barrier)
-            share = self.kernel.rank * (step.rows // blocks * step.columns * itemsize(to.source.dtype))
+            share = self.kernel.rank * (step.rows // blocks * self.layouts[to.source].swizzle)
             return ptx(
                 text + ".multicast::cluster", self.at(to, share), *box, barrier, T.uint16(2**blocks - 1)
             )
@@ -232,7 +234,7 @@ def _word_type(buffer: Buffer) -> str:
 
 
 def _pin(step: ops.Pin) -> Expr:
-    kind, constraint = ("float", "f") if _word_type(step.register.source) == "f32" else ("int", "r")
+    kind, constraint = _PINNED[dtype_of(step.register)]
     source = _PIN.format(kind=kind, constraint=constraint)
     return T.cuda.func_call(f"fp8_pin_{kind}", T.address_of(step.register), source_code=source)
 

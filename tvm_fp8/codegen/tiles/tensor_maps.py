@@ -13,8 +13,13 @@ _BY_BITS = {4: E2M1.dtype, 8: "uint8", 16: "uint16", 32: "uint32"}  # the engine
 
 
 class TensorMaps:
-    def __init__(self) -> None:
+    def __init__(self, dense: bool) -> None:
+        self._dense = dense
         self._maps: dict[tuple[Buffer, int, int, bool], Expr] = {}
+
+    def joined(self, buffer: Buffer) -> int:
+        """The values in an element of its maps: FP4 that stays packed is copied as bytes."""
+        return 2 if self._dense and bits(buffer.dtype) == E2M1.bits else 1
 
     def get(self, buffer: Buffer, rows: int, columns: int, last: bool = False) -> Expr:
         """The address of the map for boxes of this shape. A box of several rows is swizzled by its width.
@@ -42,6 +47,8 @@ class TensorMaps:
                 if buffer.strides:
                     stride = cast("int64", buffer.strides[axis - 1]) * size
                 strides.append(stride if width >= 8 else stride * width // 8)
+            joined = self.joined(buffer)
+            shape[0], columns, width = shape[0] // joined, columns // joined, width * joined
             height = tirx.max(cast("int32", buffer.shape[-2] % rows), 1) if last else rows
             box = [columns, height, *[1] * rank][:rank]
             steps.append(tirx.Bind(var, T.tvm_stack_alloca("tensormap", 1)))

@@ -6,11 +6,13 @@ from tvm import tirx
 
 from ....ir import Buffer, Load, find, itemsize, static, unpacked_size, uses
 from ....tensor_intrin.asynchronous import SHARED
-from ....tensor_intrin.instruction import Operand
+from ....tensor_intrin.instruction import Memory, Operand
 from ...layouts.shared import CORE_ROWS
+from .. import marks
 from ..copies import matrix_shape, operand_layout, source_box
 from ..kernel import Nest
-from ..marks import CLUSTER, COPY, STAGES
+from ..marks import CLUSTER, COPY, FRAGMENT, PING_PONG, STAGES
+from ..step import touched
 from .outline import Outline, Path, marked, refuse, require
 
 
@@ -21,7 +23,10 @@ def check(outline: Outline) -> None:
     for path, mma in outline.mmas:
         require(marked(path, STAGES), path, f'an MMA lies in the "{STAGES}" loop')
         first, second = mma.operands
-        _check_operand(outline, path, first, row.a, row.shape.m)
+        if row.a.memory == Memory.SHARED:
+            _check_operand(outline, path, first, row.a, row.shape.m)
+        else:
+            _check_decode(outline, path, first.source)
         _check_operand(outline, path, second, row.b, row.shape.n // row.blocks)
         if row.blocks > 1:
             _check_pair(outline, path, second.source)
@@ -70,6 +75,23 @@ def _check_operand(outline: Outline, path: Path, place: Any, operand: Operand, h
     row, column = place.indices[-2:]
     aligned = analyzer.can_prove(tirx.all(row % unit == 0, column % k == 0))
     require(aligned, path, f"an operand starts at a multiple of {unit} rows and {k} columns")
+
+
+def _check_decode(outline: Outline, path: Path, buffer: Buffer) -> None:
+    m, _, k = outline.row.shape
+    nests = [(where, nest) for where, nest in outline.fragments if buffer in touched(where[-1])]
+    for where, nest in nests:
+        from_memory = all(load.source.scope() != "local" for load in find(nest.value, Load))
+        require(
+            marked(where, STAGES) and nest.extents == [m, k] and from_memory and not nest.guards,
+            where,
+            f'the operand {buffer.name} is computed inside the "{STAGES}" loop, in fragments of {[m, k]}, '
+            "from shared or global memory and under no condition, and only MMAs read it",
+        )
+    require(nests, path, f'{buffer.name} must be computed by a "{FRAGMENT}" nest')
+    require(
+        not marks.value(outline.k_loop, PING_PONG, 0), path, f'"{PING_PONG}" takes no operand from registers'
+    )
 
 
 def _check_pair(outline: Outline, path: Path, halved: Buffer) -> None:

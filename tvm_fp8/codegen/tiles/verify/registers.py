@@ -44,6 +44,9 @@ class _Checker:
         self.layout(
             path, d.source, list(d.indices), axes[::-1] if self.outline.swapped else axes, self.shape.n
         )
+        if (first := operands[0]).source.scope() == "local":
+            rank = len(first.indices)
+            self.layout(path, first.source, list(first.indices), [rank - 2, rank - 1], self.shape.k)
         if self.outline.row.modifier == tcgen05.MICROSCALED:  # `fold_scales` has stricter rules
             return
         along_k = [x.indices[-1] for x in operands]
@@ -54,6 +57,8 @@ class _Checker:
             if marked(around, STAGES) and any(buffer.same_as(d.source) for buffer, _ in accesses(around[-1]))
         ]
         afresh = all(nest.buffer.same_as(d.source) and is_zero(nest.value) for _, nest in touching[:1])
+        if len(touching) > 1:  # a loop over blocks of scales restarts the sum, and takes it, in each turn
+            k_steps -= set.intersection(*(set(around) for around, _ in touching))
         for around, _ in touching:
             require(
                 afresh and k_steps.isdisjoint(around),

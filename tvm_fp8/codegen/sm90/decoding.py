@@ -1,0 +1,161 @@
+"""Computes the operand that wgmma takes from registers, a word at a time."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ...ir import (
+    Buffer,
+    Expr,
+    Load,
+    Stmt,
+    all_of,
+    bits,
+    cast,
+    dtype_of,
+    find,
+    like,
+    rewrite,
+    seq,
+    statements,
+    substitute,
+    zero_filled,
+)
+from ...legalize.values import convert
+from ...tensor_intrin.asynchronous import SHARED
+from ..cuda import lanes
+from ..layouts.shared import CHUNK
+from ..tiles import marks, ops
+from ..tiles.fragments import clamped
+from ..tiles.kernel import Kernel, Nest, registers, with_body
+
+_SETS = 2  # of registers for each fragment: one is written while MMAs read the other
+
+
+def decode_operands(kernel: Kernel) -> Kernel:
+    """Each thread reads what it needs of shared memory once, in whole chunks where it can.
+
+    for fragment in 64:                 words_held = f(words)
+      weight = f(words)            ->   weight = f(words_held)
+    mma_async(sum, a, weight)           mma_async(sum, a, weight)
+    """
+    operands = {x.source for mma in ops.AsyncMma.within(kernel.body) for x in mma.operands}
+    if all(buffer.scope() == SHARED for buffer in operands):
+        return kernel
+    decoder = _Decoder(kernel, operands)
+    kernel = kernel.around_k_loop(lambda before, loop, after: [*before, decoder.k_loop(loop), *after])
+    return kernel.changed(kernel.body, decoder.added)
+
+
+class _Decoder:
+    def __init__(self, kernel: Kernel, operands: set[Buffer]) -> None:
+        assert kernel.instruction.a.layout
+        self.kernel, self.operands, self.layout = kernel, operands, kernel.instruction.a.layout
+        self.dtype = kernel.instruction.a.register_dtype
+        self.analyzer, self.added = kernel.analyzer(), list[Buffer]()
+        self.origin = dict.fromkeys((kernel.warpgroup, *(x.loop_var for x in find(kernel.body, tirx.For))), 0)
+        self.writes: Counter[Any] = Counter()
+        self.pieces: dict[Any, Buffer] = {}
+        # With a variable for each digit of the thread, TVM can prove that a shift is constant.
+        self.thread, self.digits, below = 0, {}, 1
+        for digit in self.layout.thread_digits:
+            var = tirx.Var("digit", "int32")
+            self.analyzer.bind(var, tvm.ir.Range(0, digit.extent))
+            self.thread, self.digits[var] = self.thread + var * below, kernel.thread // below % digit.extent
+            below *= digit.extent
+
+    def k_loop(self, loop: Any) -> Stmt:
+        steps = [*map(self.step, statements(loop.body))]
+        return with_body(loop, substitute(seq(*self.with_loads(steps)), self.digits))
+
+    def step(self, step: Stmt) -> Stmt | list[Stmt]:
+        """A decode becomes a list of stores."""
+        if ops.AsyncMma.matches(step):
+            mma = ops.AsyncMma.of(step)
+            place = mma.operands[0]
+            words = self.piece(place.source, place.indices, writes=False)[0]
+            return (replace(mma, b=words) if mma.swapped else replace(mma, a=words)).stmt()
+        nest = Nest.parse(step, marks.FRAGMENT)
+        if nest is None or nest.buffer not in self.operands:
+            return step
+        piece, run = self.piece(nest.buffer, nest.indices, writes=True), lanes.WORD // bits(self.dtype)
+        values = [_widened(self.dtype, self.value(nest, at)) for at in range(self.layout.values)]
+        arch = self.kernel.architecture
+        return [
+            tirx.BufferStore(piece, lanes.packed(values[at : at + run], arch, self.analyzer), [at // run])
+            for at in range(0, len(values), run)
+        ]
+
+    def piece(self, buffer: Buffer, indices: Any, writes: bool) -> Buffer:
+        """The registers that hold a fragment now."""
+        place = (buffer, *[int(self.analyzer.simplify(substitute(x, self.origin))) for x in indices])
+        self.writes[place] += writes
+        if (key := (place, self.writes[place] % _SETS)) not in self.pieces:
+            count = self.layout.values * bits(self.dtype) // lanes.WORD
+            self.pieces[key] = self.allocate(buffer.name.removesuffix("_local"), count, "uint32")
+        return self.pieces[key]
+
+    def value(self, nest: Nest, at: int) -> Expr:
+        def on_load(load: Any) -> Expr:
+            buffer = load.source
+            indices = [x if find(x, Load) else self.analyzer.simplify(x, 4) for x in load.indices]
+            if buffer.scope() != SHARED:
+                indices = [clamped(x, n, self.analyzer) for x, n in zip(indices, buffer.shape, strict=True)]
+            return buffer[tuple(indices)]
+
+        place = map(self.analyzer.simplify, self.layout.coordinate(self.thread, at))
+        return rewrite(substitute(nest.value, dict(zip(nest.variables, place, strict=True))), Load, on_load)
+
+    def with_loads(self, steps: list[Any]) -> list[Stmt]:
+        """Puts the loads of each chunk before its first use, side by side, where the compiler joins them."""
+        decodes = [step for step in steps if isinstance(step, list)]
+        chunks: dict[Any, dict[Any, Any]] = defaultdict(dict)
+        for load in find(decodes, Load, _is_staged):
+            chunks[self.chunk(load)].setdefault(_key(load), load)
+        held: dict[Any, Expr] = {}
+        done: list[Stmt] = []
+
+        def on_load(load: Any) -> Expr:
+            if not _is_staged(load):
+                return load
+            if _key(load) not in held:
+                wanted = chunks[self.chunk(load)]
+                buffer = self.allocate(load.source.name + "_held", len(wanted), dtype_of(load))
+                held.update({key: buffer[at] for at, key in enumerate(wanted)})
+                done.extend(tirx.BufferStore(buffer, x, [at]) for at, x in enumerate(wanted.values()))
+            return held[_key(load)]
+
+        for step in steps:
+            done += [*rewrite(step, Load, on_load)] if isinstance(step, list) else [step]
+        return done
+
+    def chunk(self, load: Any) -> Any:
+        *outer, last = load.indices
+        along = self.analyzer.simplify(last // like(last, CHUNK * 8 // bits(dtype_of(load))), 4)
+        return _key(load.source[(*outer, along)])
+
+    def allocate(self, name: str, count: int, dtype: str) -> Buffer:
+        self.added.append(registers(name, count, dtype))
+        return self.added[-1]
+
+
+def _widened(dtype: str, value: Expr) -> Expr:
+    """Padding stays outermost, where it costs one mask."""
+    inner, guards = zero_filled(value)
+    return (
+        tirx.Select(all_of(guards), convert(dtype, inner), cast(dtype, 0))
+        if guards
+        else convert(dtype, value)
+    )
+
+
+def _is_staged(load: Any) -> bool:
+    return load.source.scope() == SHARED and not find(load.indices, Load)
+
+
+def _key(load: Any) -> Any:
+    return tvm_ffi.StructuralKey(load)
