@@ -18,6 +18,7 @@ _FUNCTIONS = {
     "swiglu_gemm": ".ops.swiglu",
     "quantize": ".ops.quantize",
     "dequantize": ".ops.quantize",
+    "pack_weight": ".ops.packing",
     "warm": ".ops.warm",
     "tune": ".api.tune",
     "explain": ".api.tune",

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support import decode_cases
 from tests.support.gemm_oracle import E5M2, assert_equal, poison
 from tests.support.simulated import CHECKS, Simulation, lowered, with_multiprocessors
 from tests.support.tile_cases import BLOCKS, FAST, HOPPER, ROWS, problem, scheduled, spec
-from tvm_fp8.schedule import TileConfig
+from tvm_fp8.schedule import TileConfig, schedule_matmul
 
 pytestmark = pytest.mark.simulator
 
@@ -52,3 +53,22 @@ def test_exact(name):
 @pytest.mark.parametrize("name", CASES)
 def test_clean(name, check):
     assert simulate(name, [check])[-1] == []
+
+
+def simulate_decode(name, checks=()):
+    make, config = decode_cases.CASES[name]
+    case, target = make(), with_multiprocessors(HOPPER, config.cluster)
+    func = lowered(schedule_matmul(case.func, HOPPER, config).mod, target)
+    return case, *Simulation(func, [*case.inputs, poison(case.expected.shape, case.out_dtype)]).run(checks)
+
+
+@pytest.mark.parametrize("name", decode_cases.CASES)
+def test_a_decode_is_exact(name):
+    case, out, _ = simulate_decode(name)
+    assert_equal(out, case.expected, case.out_dtype)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("name", decode_cases.CASES)
+def test_a_decode_is_clean(name, check):
+    assert simulate_decode(name, [check])[-1] == []

@@ -3,6 +3,8 @@
 What runs is the output of our passes, with the few changes below for what the simulator cannot read.
 """
 
+import re
+
 import numpy as np
 import tvm
 from tvm import tirx
@@ -12,7 +14,21 @@ from tests.support.simt import bytes_of
 from tests.support.tile_cases import Pitched
 from tvm_fp8 import tir
 from tvm_fp8.codegen.asynchronous import tile_passes
-from tvm_fp8.ir import Call, Load, Var, bits, find, op_name, rewrite, seq, statements, substitute, uses
+from tvm_fp8.codegen.cuda.lanes import HELPER
+from tvm_fp8.ir import (
+    Call,
+    Load,
+    Var,
+    bits,
+    dtype_of,
+    find,
+    op_name,
+    rewrite,
+    seq,
+    statements,
+    substitute,
+    uses,
+)
 from tvm_fp8.tensor_intrin.ops import ENCODE_FP6_MAP
 
 CHECKS = ("racecheck", "synccheck")
@@ -102,7 +118,9 @@ class Simulation:
             kernel = self.flattened(kernel, {view.buffer: flat[x]})
         kernel = self.flattened(kernel, flat)
         kernel = rewrite(substitute(kernel, self.sizes), Var, lambda x: flat.get(x, x))
-        *host, device = statements(_wgmma_as_mma_sync(rewrite(kernel, tirx.Evaluate, self.plainer)))
+        *host, device = statements(
+            _wgmma_as_mma_sync(rewrite(_helpers_as_ptx(kernel), tirx.Evaluate, self.plainer))
+        )
         device = tirx.AttrStmt(0, "tirx.device_entry", True, rewrite(device, tirx.AttrStmt, self.launch))
         encodes = find(
             host, Call, lambda x: op_name(x).endswith("call_packed") and x.args[0].value == ENCODE_FP6_MAP
@@ -166,7 +184,7 @@ class Simulation:
 
 
 _PADDED_FP4 = 14  # the driver's number for the type that TVM's runtime gives FP4
-_KNOWN = ("float32", "float16", "bfloat16", "int32", "float8_e8m0fnu")
+_KNOWN = ("float32", "float16", "bfloat16", "int32", "uint32", "float8_e8m0fnu")
 
 
 def _aligned(data):
@@ -178,6 +196,35 @@ def _aligned(data):
 
 def _u32(value):
     return tirx.const(value, "uint32") if isinstance(value, int) else tirx.Cast("uint32", value)
+
+
+def _helpers_as_ptx(kernel):
+    """Packed arithmetic is inline CUDA that holds one instruction. Here it is that instruction."""
+
+    def on_store(store):
+        before = []
+
+        def on_call(call):
+            if op_name(call) != "tirx.cuda.func_call" or not call.args[0].value.startswith(HELPER):
+                return call
+            _, *operands, source = call.args
+            instruction, places = re.search(r'asm\("(\S+) (.*?);"', source.value).groups()
+            immediates = [int(x) for x in places.split(", ") if not x.startswith("%")]
+            result = tirx.decl_buffer((1,), dtype_of(call), "y", scope="local", layout=None)
+            before.extend([tirx.AllocBuffer(result), T.ptx[instruction](result[0], *operands, *immediates)])
+            return result[0]
+
+        store = rewrite(store, Call, on_call)
+        return seq(*before, store)
+
+    def on_cast(cast):
+        """Nor can it read bits as an e8m0."""
+        if op_name(cast.value) != "tirx.reinterpret" or dtype_of(cast.value) != "float8_e8m0fnu":
+            return cast
+        code = _u32(cast.value.args[0])  # neither the least code nor NaN is among the tests' scales
+        return tirx.reinterpret("float32", code << _u32(23)).astype(dtype_of(cast))
+
+    return rewrite(rewrite(kernel, tirx.Cast, on_cast), tirx.BufferStore, on_store)
 
 
 def _wgmma_as_mma_sync(kernel):
@@ -200,11 +247,14 @@ def _wgmma_as_mma_sync(kernel):
             return seq()
         if name == "tirx.ptx.wgmma_commit_group":  # the stand-in reads through the generic proxy
             return seq(T.ptx["fence.proxy.async.shared::cta"](), T.cuda.warp_sync())
-        if name != "tirx.ptx.wgmma_fp8_ss":
+        if not re.fullmatch(r"tirx.ptx.wgmma_(fp8|bf16|f16)_[rs]s", name):
             return s
         words = [x.value for x in s.value.args if isinstance(x, tvm.ir.StringImm)]
-        *sums, of_a, of_b, keep, _, _ = [x for x in s.value.args if not isinstance(x, tvm.ir.StringImm)]
-        types = ".".join(word for word in words if word in ("e4m3", "e5m2"))
+        values = [x for x in s.value.args if not isinstance(x, tvm.ir.StringImm)]
+        n, k = map(int, re.search(r"m64n(\d+)k(\d+)", " ".join(words)).groups())
+        sums, rest, from_registers = values[: n // 2], values[n // 2 :], name.endswith("rs")
+        of_a, (of_b, keep, *_) = (rest[:4], rest[4:]) if from_registers else (rest[0], rest[1:])
+        types = ".".join(word for word in words if word in ("e4m3", "e5m2", "bf16", "f16"))
         r = tirx.decl_buffer((7,), "uint32", "r", scope="local", layout=None)
         d = tirx.decl_buffer((2,), "uint64", "d", scope="local", layout=None)
         thread, j = r[6] % _u32(128), tirx.Var("j", "int32")
@@ -215,14 +265,20 @@ def _wgmma_as_mma_sync(kernel):
                 tirx.Not(keep), seq(*[tirx.BufferStore(x.source, T.float32(0), x.indices) for x in c]), None
             ),
             *[load(r[4 + i], d[1], _u32(j * 8) + row, word + _u32(4 * i)) for i in range(2)],
-            T.ptx[f"mma.sync.aligned.m16n8k32.row.col.f32.{types}.f32"](*c, *[r[i] for i in range(6)], *c),
+            T.ptx[f"mma.sync.aligned.m16n8k{k}.row.col.f32.{types}.f32"](*c, *[r[i] for i in range(6)], *c),
         )
+        if from_registers:
+            first = [tirx.BufferStore(r, of_a[i], [i]) for i in range(4)]
+        else:
+            first = [tirx.BufferStore(d, of_a, [0])]
+            first += [
+                load(r[i], d[0], top + row + _u32(i % 2 * 8), word + _u32(i // 2 * 4)) for i in range(4)
+            ]
         return seq(
             *map(tirx.AllocBuffer, (r, d)),
-            tirx.BufferStore(d, of_a, [0]),
             tirx.BufferStore(d, of_b, [1]),
             tirx.BufferStore(r, _u32(T.cuda.thread_rank()), [6]),
-            *[load(r[i], d[0], top + row + _u32(i % 2 * 8), word + _u32(i // 2 * 4)) for i in range(4)],
+            *first,
             tirx.For(j, 0, len(sums) // 4, tirx.ForKind.SERIAL, step),
         )
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import mul
 from typing import Any, Literal, NamedTuple
 
 from tvm import te, tirx
@@ -13,6 +15,7 @@ from ..ir.blocks import make_nest, plain_stages, root_block, with_nests
 from ..match.matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS
 from ..match.sums import exact_depth
 from .gated import quantized_swiglu
+from .weights import Weight, WeightSpec
 
 Scale = Literal["none", "tensor", "row", "1x128", "128x128", "1x32"]
 Grouping = Literal["plain", "batched", "contiguous", "masked"]
@@ -64,6 +67,7 @@ class GemmSpec:
     residual: str | None = None  # its dtype
     a_order: Order = COMPACT
     b_order: Order = COMPACT
+    weight: WeightSpec | None = None  # b is decoded from this, to `b_dtype`
 
 
 def gemm_func(spec: GemmSpec) -> tirx.PrimFunc:
@@ -81,6 +85,7 @@ def gemm_func(spec: GemmSpec) -> tirx.PrimFunc:
     | rows, int32      | "contiguous": (G + 1,) offsets into M; "masked": (G,) row counts   |
 
     Scales are float32, but for "1x32". A residual is shaped as `out`.
+    With a `weight`, its words, scales and zero points take the place of b: see `Weight`.
     A transposed `a` has rows of M rounded up to 16 bytes.
 
     Unless the grouping is "plain", every argument but `rows` and "tensor" scales gains a leading G.
@@ -116,13 +121,16 @@ class _Definition:
         self.m = te.var("m", "int64") if spec.m is None else _long(spec.m)
         self.n, self.k, self.blocks = _long(spec.n), _long(spec.k), _long(ceil_div(spec.k, BLOCK))
         self.block = MX_BLOCK if spec.scale_a == "1x32" else BLOCK
+        # Scales that the decode leaves out are applied to the sums of their groups.
+        self.scales_sums = bool(spec.weight and spec.weight.scale and not spec.weight.folds(spec.b_dtype))
+        self.block = spec.weight.group if spec.weight and self.scales_sums else self.block
         self.blocks *= BLOCK // self.block
         groups = te.var("batch", "int64") if spec.grouping == "batched" else _long(spec.groups)
         self.lead = () if spec.grouping == "plain" else (groups,)
         self.contiguous = spec.grouping == "contiguous"
         self.a_lead = () if self.contiguous else self.lead
         a, self.a = self._operand((*self.a_lead, self.m), spec.a_dtype, spec.a_order, "a")
-        b, self.b = self._operand((*self.lead, self.n), spec.b_dtype, spec.b_order, "b")
+        weights, self.factor, self.group_scale = self._weights()
         self.scale_a = self._scale(spec.scale_a, self.a_lead, self.m, "scale_a")
         self.scale_b = self._scale(spec.scale_b, self.lead, self.n, "scale_b")
         self.bias = te.placeholder((*self.lead, self.n), spec.bias, "bias") if spec.bias else None
@@ -136,7 +144,7 @@ class _Definition:
         self.sum_dtype = "int32" if fits else "float32"
         shape = (*self.lead, self.m, self.n)
         self.residual = te.placeholder(shape, spec.residual, "residual") if spec.residual else None
-        self.inputs = [a, b, self.scale_a, self.scale_b, self.bias, self.residual, self.rows]
+        self.inputs = [a, *weights, self.scale_a, self.scale_b, self.bias, self.residual, self.rows]
         if spec.swiglu:
             self._halve()
 
@@ -162,6 +170,22 @@ class _Definition:
             return x, x
         return x, te.compute((*rows, self.k), lambda *at: x[(*at[:-2], at[-1], at[-2])], f"{name}_by_row")
 
+    def _weights(self) -> tuple[list[te.Tensor], float, Any]:
+        """Sets b. Gives its arguments, and what it lacks: a factor, and scales (..., block, N)."""
+        spec = self.spec
+        if spec.weight is None:
+            b, self.b = self._operand((*self.lead, self.n), spec.b_dtype, spec.b_order, "b")
+            return [b], 1, None
+        weight = Weight(spec.weight, self.lead, spec.n, spec.k)
+        self.b, factor = weight.operand(spec.b_dtype)
+        if not self.scales_sums:
+            return weight.arguments, factor, None
+
+        def scale(*at: Expr) -> Expr:
+            return weight.scale(*at[:-2], at[-1], at[-2]).astype("float32")
+
+        return weight.arguments, factor, te.compute((*self.lead, self.blocks, self.n), scale, "group_scale")
+
     def _halve(self) -> None:
         """The gate and the up projection as a batch of two that shares a."""
         self.lead, self.n = (_long(2),), self.n // 2
@@ -174,6 +198,8 @@ class _Definition:
             return te.compute(shape, lambda *at: view(*at), f"{x.name}_by_part")
 
         self.b = halves(self.b, 0, self.n)
+        if self.group_scale is not None:
+            self.group_scale = halves(self.group_scale, 1, self.n)
         kind = self.spec.scale_b
         if kind not in ("none", "tensor"):
             self.scale_b = halves(
@@ -210,10 +236,9 @@ class _Definition:
         def scaled(*at: Expr) -> Expr:
             *group, i, j = at
             sides = (scale_a, self._of_a(group), i), (scale_b, group, j)
-            first, *rest = [scale(lead, block, x) for scale, lead, x in sides if scale]
-            return te.sum(
-                partial[(*group, block, i, j)].astype("float32") * (first * rest[0] if rest else first), block
-            )
+            scales = [scale(lead, block, x) for scale, lead, x in sides if scale]
+            scales += [] if self.group_scale is None else [self.group_scale[(*group, block, j)]]
+            return te.sum(partial[(*group, block, i, j)].astype("float32") * reduce(mul, scales), block)
 
         return te.compute(shape, scaled, "sum")
 
@@ -223,7 +248,7 @@ class _Definition:
 
         def value(*at: Expr) -> Expr:
             *group, i, j = at
-            result = total(*at)
+            result = total(*at) if self.factor == 1 else total(*at) * self.factor
             sides = (
                 (spec.scale_a, scale_a, self._of_a((*group, i))),
                 (spec.scale_b, self.scale_b, (*group, j)),
@@ -245,7 +270,7 @@ class _Definition:
             "tensor",
             "row",
         }
-        return total if plain else te.compute(total.shape, value, "scaled")
+        return total if plain and self.factor == 1 else te.compute(total.shape, value, "scaled")
 
     def store_only_grouped_rows(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         """te cannot say "leave this row alone", so the last block is rewritten."""
@@ -270,14 +295,15 @@ class _Definition:
         return a.astype(self.sum_dtype) * b.astype(self.sum_dtype)
 
     def _has_block_scales(self) -> bool:
-        return bool({self.spec.scale_a, self.spec.scale_b} & {"1x128", "128x128", "1x32"})
+        return self.scales_sums or bool({self.spec.scale_a, self.spec.scale_b} & {"1x128", "128x128", "1x32"})
 
     def _scale(self, kind: Scale, lead: tuple[Expr, ...], rows: Expr, name: str) -> Any:
+        blocks = _long(ceil_div(self.spec.k, BLOCK))
         shapes = {
             "tensor": (_long(1),),
             "row": (*lead, rows),
-            "1x128": (*lead, self.blocks, ceil_div(rows, SCALE_PITCH) * SCALE_PITCH),
-            "128x128": (*lead, ceil_div(rows, BLOCK), self.blocks),
+            "1x128": (*lead, blocks, ceil_div(rows, SCALE_PITCH) * SCALE_PITCH),
+            "128x128": (*lead, ceil_div(rows, BLOCK), blocks),
         }
         if kind == "1x32":
             return te.placeholder((*lead, rows, self.blocks), E8M0.dtype, name)
@@ -291,6 +317,7 @@ class _Definition:
         def read(group: list[Expr], block: Expr, row: Expr) -> Expr:
             if kind == "1x32":
                 return scale[(*group, row, block)].astype("float32")
+            block //= BLOCK // self.block
             return scale[(*group, block, row) if kind == "1x128" else (*group, row // BLOCK, block)]
 
         if not gathered:

@@ -8,17 +8,19 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ..hardware.formats import FORMATS, Specials
+from ..hardware.formats import E4M3, FORMATS, Specials
 from ..ir import Buffer, Expr, Stmt, all_of, cast, ceil_div, when
 from ..ir.blocks import make_nest, with_nests
-from ..legalize.values import from_bits, to_bits
+from ..legalize.values import from_bits, is_number, let, to_bits
 from ..schedule.blockwise import AMAX, ELEMENTS, RESULT
+from .weights import CODES
 
 # Fields of a float32.
 _MANTISSA = 0x007F_FFFF
 _EXPONENT = 0x7F80_0000
 _MAGNITUDE = _NAN = 0x7FFF_FFFF
 _SMALLEST_NORMAL = 2.0**-126
+_INT4_MAX = 7  # -8 is left out, so that the values are symmetric
 _EXPONENT_UNIT = 1 << 24  # once the sign is shifted out
 
 
@@ -35,27 +37,34 @@ class ScalingSpec:
     batched: bool = False  # else the batch is 1
     column_major: bool = False  # the input is stored as (batch, columns, rows)
     spread: bool = False  # FP6 or FP4 is stored as uint8, a code a byte, as NumPy has it
+    two_levels: bool = False  # the tensor has a float32 scale too, as in NVFP4
 
 
 def quantize_func(spec: ScalingSpec) -> tirx.PrimFunc:
-    """`main(x, scales, q)`: finds each block's scale, and divides by it."""
-    f = _Definition(spec, spec.wide)
-    scale = f.scale(f.element)
+    """`main(x, scales, [tensor's scale], q)`: finds each block's scale, and divides by it."""
+    f, tensor = _Definition(spec, spec.wide), _tensor_scale(spec)
+    scale = f.scale(f.element, *tensor)
     scales = f.per_block("scales", f.scales(), lambda *at: scale[at].astype(spec.scale_dtype))
-    return f.function(scales, f.quotients(scale))
+    if tensor:
+        scale = f.per_block("divisor", f.temporary("float32"), lambda *at, own=scale: own[at] * tensor[0][0])
+    return f.function(scales, *tensor, f.quotients(scale))
 
 
 def dequantize_func(spec: ScalingSpec) -> tirx.PrimFunc:
-    """`main(q, scales, x)`."""
-    f = _Definition(spec, _stored(spec))
+    """`main(q, scales, [tensor's scale], x)`."""
+    f, tensor = _Definition(spec, _stored(spec)), _tensor_scale(spec)
     scales = f.scales()
     scale = f.per_block("scale", f.temporary("float32"), lambda *at: scales[at].astype("float32"))
 
     def product(code: Expr, at: tuple[Expr, ...]) -> Expr:
-        value = from_bits(spec.narrow, code) if spec.spread else code
-        return (value.astype("float32") * scale[at]).astype(spec.wide)
+        if spec.spread and spec.narrow not in FORMATS:
+            code = CODES[spec.narrow](code.astype("uint32") & 15, "float32")
+        elif spec.spread:
+            code = from_bits(spec.narrow, code)
+        value = code.astype("float32") * scale[at]
+        return (value * tensor[0][0] if tensor else value).astype(spec.wide)
 
-    return f.function(scales, f.result(spec.wide, product))
+    return f.function(scales, *tensor, f.result(spec.wide, product))
 
 
 # What shares a scale may be more than one block of threads can hold. Then quantizing takes three kernels.
@@ -68,9 +77,9 @@ def peaks_func(spec: ScalingSpec) -> tirx.PrimFunc:
     return f.function(f.per_block("maxima", f.scales("uint32"), lambda *at: amax[at]))
 
 
-def scales_func(narrow: str, power_of_two: bool) -> tirx.PrimFunc:
-    """`main(maxima, scales)`: one scale for each row of maxima."""
-    spec = ScalingSpec(0, (1, 1), "float32", narrow, power_of_two=power_of_two)
+def scales_func(narrow: str, power_of_two: bool, two_levels: bool = False) -> tirx.PrimFunc:
+    """`main(maxima, scales)`: one scale for each row of maxima. Of `two_levels`, this is the tensor's."""
+    spec = ScalingSpec(0, (1, 1), "float32", narrow, power_of_two=power_of_two, two_levels=two_levels)
     rows, count = tirx.Var("rows", "int64"), tirx.Var("count", "int64")
     maxima = tirx.decl_buffer((rows, count), "uint32", "maxima")
     amax, scales = tirx.decl_buffer((rows,), "uint32", AMAX), tirx.decl_buffer((rows,), "float32", "scales")
@@ -123,14 +132,21 @@ class Quantizer:
         self.nests.append(make_nest(AMAX, self.blocks, [self.size], step))
         return amax
 
-    def scale(self, element: Callable[..., Expr]) -> Buffer:
-        amax = self.amax(element)
-        return self.per_block("scale", self.temporary("float32"), lambda *at: _scale_of(self.spec, amax[at]))
+    def scale(self, element: Callable[..., Expr], tensor: Buffer = None) -> Buffer:
+        amax, scale = self.amax(element), self.temporary("float32")
+        return self.per_block("scale", scale, lambda *at: _scale_of(self.spec, amax[at], tensor))
 
     def quotient(self, element: Expr, scale: Expr, by_reciprocal: bool) -> Expr:
         """A reciprocal is quicker, but exact only for a power of two."""
         x = element.astype("float32")
-        code = (x * (1 / scale) if by_reciprocal else x / scale).astype(self.spec.narrow)
+        ratio = x * (1 / scale) if by_reciprocal else x / scale
+        if self.spec.narrow not in FORMATS:  # an integer cannot be NaN, and it may not be made from one
+            whole = let(
+                ratio, lambda y: tirx.Select(is_number(y), tirx.nearbyint(y), cast("float32", _INT4_MAX))
+            )
+            code = whole.astype("int32")
+            return (code & 15 if self.spec.spread else code).astype(_stored(self.spec))
+        code = ratio.astype(self.spec.narrow)
         return to_bits(code) if self.spec.spread else code
 
 
@@ -192,7 +208,11 @@ def _function(parameters: list[Buffer], nests: list[Stmt], allocated: list[Buffe
 
 
 def _stored(spec: ScalingSpec) -> str:
-    return "uint8" if spec.spread else spec.narrow
+    return "uint8" if spec.spread else "int8" if spec.narrow == "int4" else spec.narrow
+
+
+def _tensor_scale(spec: ScalingSpec) -> list[Buffer]:
+    return [tirx.decl_buffer((1,), "float32", "tensor")] if spec.two_levels else []
 
 
 def _key_of_zero(spec: ScalingSpec) -> int:
@@ -200,7 +220,8 @@ def _key_of_zero(spec: ScalingSpec) -> int:
 
     A format that has no NaN can only report them through the scale, so there they stay on top.
     """
-    return 0 if FORMATS[spec.narrow].specials is Specials.NONE else _EXPONENT_UNIT
+    has_nan = spec.narrow in FORMATS and FORMATS[spec.narrow].specials is not Specials.NONE
+    return _EXPONENT_UNIT if has_nan else 0
 
 
 def _magnitude_key(spec: ScalingSpec, value: Expr) -> Expr:
@@ -209,12 +230,18 @@ def _magnitude_key(spec: ScalingSpec, value: Expr) -> Expr:
     return ((to_bits(value) & _MAGNITUDE) + (_key_of_zero(spec) >> 1)) << 1
 
 
-def _scale_of(spec: ScalingSpec, amax: Expr) -> Expr:
+def _scale_of(spec: ScalingSpec, amax: Expr, tensor: Buffer = None) -> Expr:
+    """With `two_levels`, it is the tensor's, unless that is given."""
     zero = tirx.const(_key_of_zero(spec), "uint32")
     largest = (tirx.max(amax, zero) >> 1) - (zero >> 1)
     # TVM multiplies by a constant's reciprocal. In float64 that still rounds as float32's quotient does.
-    ratio = from_bits("float32", largest).astype("float64") / tirx.const(FORMATS[spec.narrow].max, "float64")
-    bits = to_bits(tirx.max(ratio.astype("float32"), tirx.const(_SMALLEST_NORMAL, "float32")))
+    most, least = FORMATS[spec.narrow].max if spec.narrow in FORMATS else _INT4_MAX, _SMALLEST_NORMAL
+    if spec.two_levels and tensor is None:  # the product of the two must be a normal number too
+        most, least = most * E4M3.max, least / E4M3.magnitude(1)
+    ratio = (from_bits("float32", largest).astype("float64") / tirx.const(most, "float64")).astype("float32")
+    if tensor is not None:
+        ratio, least = (ratio / tensor[0]).astype(E4M3.dtype).astype("float32"), E4M3.magnitude(1)
+    bits = to_bits(tirx.max(ratio, tirx.const(least, "float32")))
     if spec.power_of_two:
         bits = (bits + _MANTISSA) & _EXPONENT
     bits = tirx.Select(largest >= _EXPONENT, tirx.const(_NAN, "uint32"), bits)

@@ -8,9 +8,10 @@ import numpy as np
 from ..errors import Error
 from ..ir import ceil_div
 from ..kernels.gemm import GemmSpec
-from ..runtime.arrays import CPU, Array, dtype_name
-from . import operands
+from ..runtime.arrays import CPU, Array, Shape, dtype_name
+from . import narrow, parts
 from .dispatch import kernel_for
+from .parts import PackedWeight, Scale, Weight
 from .plan import Plan
 from .program import Operation
 
@@ -42,11 +43,13 @@ def gemm(
     Takes NumPy, torch, TVM and other DLPack arrays, runs where they live and on the caller's stream, and
     returns the same kind. A scale is float32, and its shape says what it covers: a scalar the whole operand;
     (rows,) or (rows, 1) a row; (rows, ⌈K/128⌉) a 1×128 block; (⌈rows/128⌉, ⌈K/128⌉) a 128×128 block.
-    MX scales are float8_e8m0fnu, of shape (rows, ⌈K/32⌉).
+    MX scales are float8_e8m0fnu, of shape (rows, ⌈K/32⌉). `b` may also be a narrow weight, or what
+    `pack_weight` made of one: see docs/weights.md.
     `accumulate="fast"` lets the tensor cores keep the whole sum, which costs accuracy when K is long.
     """
     chosen = None if out_dtype is _BFLOAT16 else out_dtype
-    return _gemm((a, b, scale_a, scale_b, bias, out, residual), (chosen, accumulate, activation))
+    arrays, options = (a, b, scale_a, scale_b, bias, out, residual), (chosen, accumulate, activation)
+    return parts.call(_gemm, arrays, options)
 
 
 def grouped_gemm(
@@ -73,16 +76,16 @@ def grouped_gemm(
     """
     chosen = None if out_dtype is _BFLOAT16 else out_dtype
     arrays = (a, b, scale_a, scale_b, bias, out, offsets, counts)
-    return _grouped_gemm(arrays, (chosen, accumulate, expected_rows))
+    return parts.call(_grouped_gemm, arrays, (chosen, accumulate, expected_rows))
 
 
 @Operation
 def _gemm(
     plan: Plan,
     a: Array,
-    b: Array | None,
-    scale_a: Array | None,
-    scale_b: Array | None,
+    b: Weight,
+    scale_a: Scale,
+    scale_b: Scale,
     bias: Array | None,
     out: Array | None,
     residual: Array | None,
@@ -91,8 +94,8 @@ def _gemm(
     activation: str | None,
 ) -> Array:
     dtype = _result_dtype(out_dtype, out)
-    inputs = operands.check(
-        a, b, scale_a, scale_b, bias, dtype, accumulate, "batched" if a.ndim == 3 else "plain"
+    inputs = narrow.check(
+        plan, a, b, scale_a, scale_b, bias, dtype, accumulate, "batched" if a.ndim == 3 else "plain"
     )
     inputs = inputs.activated(activation, residual).legal(plan).in_place(plan)
     destination, result = plan.output(out, inputs.out_shape, dtype)
@@ -105,9 +108,9 @@ def _gemm(
 def _grouped_gemm(
     plan: Plan,
     a: Array,
-    b: Array | None,
-    scale_a: Array | None,
-    scale_b: Array | None,
+    b: Weight,
+    scale_a: Scale,
+    scale_b: Scale,
     bias: Array | None,
     out: Array | None,
     offsets: Array | None,
@@ -122,8 +125,8 @@ def _grouped_gemm(
     if not (expected_rows is None or (isinstance(expected_rows, int | np.integer) and expected_rows >= 0)):
         raise Error(f"`expected_rows` is {expected_rows!r}, but must be a number of rows or None")
     dtype = _result_dtype(out_dtype, out)
-    inputs = operands.check(
-        a, b, scale_a, scale_b, bias, dtype, accumulate, "masked" if counts else "contiguous"
+    inputs = narrow.check(
+        plan, a, b, scale_a, scale_b, bias, dtype, accumulate, "masked" if counts else "contiguous"
     ).legal(plan)
     spec = inputs.spec
     if spec.scale_a == "128x128":
@@ -135,8 +138,9 @@ def _grouped_gemm(
     if result.size == 0 or spec.groups == 0:
         return result
     if plan.device == CPU:
-        given = [x for x in (inputs.scale_a, inputs.scale_b, inputs.bias) if x is not None]
-        plan.launch(functools.partial(_loop_over_groups, spec), rows, destination, inputs.a, inputs.b, *given)
+        arrays = (*(inputs.stored or [inputs.b]), inputs.scale_a, inputs.scale_b, inputs.bias)
+        loop = functools.partial(_loop_over_groups, spec, inputs.b.shape[1:], [x is not None for x in arrays])
+        plan.launch(loop, rows, destination, inputs.a, *filter(None, arrays))
         return result
     if expected_rows is None:
         expected_rows = a.shape[-2] if counts else ceil_div(a.shape[0], spec.groups)
@@ -146,24 +150,25 @@ def _grouped_gemm(
 
 
 def _loop_over_groups(
-    spec: GemmSpec, rows: np.ndarray, out: np.ndarray, a: np.ndarray, b: np.ndarray, *optional: np.ndarray
+    spec: GemmSpec, shape: Shape, present: list[bool], rows: Any, out: Any, a: Any, *others: np.ndarray
 ) -> None:
     """The CPU can read `rows` at no cost, so it needs no kernel of its own, and can check them."""
     m, masked = a.shape[-2], spec.grouping == "masked"
     if rows.min() < 0 or rows.max() > m or not (masked or (np.diff(rows) >= 0).all()):
         name, rule = ("counts", "lie") if masked else ("offsets", "not fall, and must lie")
         raise Error(f"`{name}` is {rows}, but must {rule} between 0 and M = {m}")
-    given = iter(optional)
-    present = (spec.scale_a != "none", spec.scale_b != "none", spec.bias is not None)
-    scale_a, scale_b, bias = (next(given) if there else None for there in present)
+    given = iter(others)
+    *weights, scale_a, scale_b, bias = (next(given) if there else None for there in present)
 
     def part(x: np.ndarray | None, index: Any, kind: str = "row") -> np.ndarray | None:
         return x if x is None or kind == "tensor" else x[index]
 
     for group in range(spec.groups):
         mine = np.s_[group, : rows[group]] if masked else np.s_[rows[group] : rows[group + 1]]
-        scales = part(scale_a, mine, spec.scale_a), part(scale_b, group, spec.scale_b)
-        gemm(a[mine], b[group], *scales, bias=part(bias, group), accumulate=spec.accumulate, out=out[mine])
+        b = [*(part(x, group) for x in weights), part(scale_b, group, spec.scale_b)]
+        weight, scale = (PackedWeight(shape, spec.weight, tuple(b)), None) if spec.weight else b
+        options = {"bias": part(bias, group), "accumulate": spec.accumulate, "out": out[mine]}
+        gemm(a[mine], weight, part(scale_a, mine, spec.scale_a), scale, **options)
 
 
 def _result_dtype(out_dtype: Any, out: Array | None) -> str:

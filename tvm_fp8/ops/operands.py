@@ -1,5 +1,6 @@
 """Checks the arguments of a GEMM, and lays them out as `gemm_func` wants them."""
 
+import math
 import warnings
 from dataclasses import dataclass, replace
 from itertools import product
@@ -20,6 +21,7 @@ from ..kernels.gemm import (
     Order,
     Scale,
 )
+from ..kernels.weights import HALVES
 from ..runtime.arrays import Array, Shape
 from . import sub_byte
 from .plan import Plan
@@ -27,7 +29,6 @@ from .plan import Plan
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 FNUZ = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 INT8 = ("int8", "uint8")
-HALVES = ("bfloat16", "float16")
 FLOATS = (*HALVES, "float32")
 
 OCP = (*FP8, *SUB_BYTE)
@@ -52,6 +53,7 @@ class Operands:
     scale_b: Array | None
     bias: Array | None
     residual: Array | None = None
+    stored: tuple[Array | None, ...] = ()  # what `b` is decoded from, if its spec has a `weight`
 
     @property
     def out_shape(self) -> Shape:
@@ -95,8 +97,9 @@ class Operands:
         spec = self.spec
         arguments = [
             plan.packed(x, (*x.shape[:-1], spec.k)) if order == COMPACT else _as_stored(x, order)
-            for x, order in ((self.a, spec.a_order), (self.b, spec.b_order))
+            for x, order in [(self.a, spec.a_order), *([] if spec.weight else [(self.b, spec.b_order)])]
         ]
+        arguments += [plan.packed(x) for x in self.stored if x is not None]
         for scale, kind in ((self.scale_a, spec.scale_a), (self.scale_b, spec.scale_b)):
             if scale is not None:
                 arguments.append(_packed_scale(plan, scale, kind))
@@ -124,10 +127,10 @@ def check(
             RuntimeWarning,
             stacklevel=1,
         )
-    kind_a, scale_a = _classify(scale_a, a, ("row", "1x128", "128x128"))
-    kind_b, scale_b = _classify(scale_b, b, ("row", "128x128", "1x128"))
+    kind_a, scale_a = classify(scale_a, a, ("row", "1x128", "128x128"))
+    kind_b, scale_b = classify(scale_b, b, ("row", "128x128", "1x128"))
     if "1x32" in (kind_a, kind_b) and (kind_a != kind_b or a.dtype not in OCP):
-        raise Error("MX scales go on both operands, of FP8, FP6 or FP4: `quantize` each with block=(1, 32)")
+        raise Error("MX scales go on both operands, or on `b` alone: `quantize` with block=(1, 32)")
 
     if k == 0:  # the sum is zero, even where a scale is infinite
         kind_a, scale_a, kind_b, scale_b = "none", None, "none", None
@@ -246,12 +249,13 @@ def _ambiguous(operand: Shape) -> dict[Shape, str]:
     return {shape: meaning for shape, meaning in meanings.items() if shape in ((n,), (1, n))}
 
 
-def _classify(scale: Array | None, operand: Array, kinds: tuple[Scale, ...]) -> tuple[Scale, Array | None]:
+def classify(scale: Array | None, operand: Array, kinds: tuple[Scale, ...]) -> tuple[Scale, Array | None]:
     """Where a shape fits several kinds they mean the same. We take the one that other M would give."""
     if scale is None:
         return "none", None
     shapes = scale_shapes(operand.shape)
     if scale.dtype == E8M0.dtype:
+        reject_swizzled(scale, operand)
         scale.require_shape(shapes["1x32"])
         return "1x32", scale
     scale.require_dtype("float32")
@@ -270,6 +274,29 @@ def _classify(scale: Array | None, operand: Array, kinds: tuple[Scale, ...]) -> 
         f"pass a scalar, {(*shapes['row'], 1)} for rows, {shapes['1x128']} for 1x128 blocks or "
         f"{shapes['128x128']} for 128x128 blocks"
     )
+
+
+def reject_swizzled(scale: Array, operand: Array) -> None:
+    """cuBLAS keeps narrow scales in tiles of 128 rows by 4 blocks. Torch passes those flat, or 16 wide."""
+    if scale.itemsize > 1 or operand.ndim < 2:
+        return
+    *lead, rows, k = operand.shape
+    blocks = ceil_div(k, MX_BLOCK if scale.dtype == E8M0.dtype else MX_BLOCK // 2)
+    tiles = math.prod(lead) * ceil_div(rows, BLOCK) * ceil_div(blocks, 4)
+    if scale.shape != (*lead, rows, blocks) and scale.size == tiles * BLOCK * 4:
+        raise Error(
+            f"`{scale.name}` has shape {scale.shape}, like scales in cuBLAS's swizzled layout: "
+            f"pass them as they were before that, with shape {(*lead, rows, blocks)}"
+        )
+
+
+def fits(scale: Array | None, weight: Array) -> bool:
+    """Whether it is one of the scales that `check` takes."""
+    try:
+        classify(scale, weight, ("row", "128x128", "1x128"))
+    except Error:
+        return False
+    return True
 
 
 def _packed_scale(plan: Plan, scale: Array, kind: Scale) -> Array:

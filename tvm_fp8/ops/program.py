@@ -26,7 +26,7 @@ _set_stream = tvm_ffi.core._env_set_current_stream  # `use_raw_stream` without i
 # TVM prepares a GPU kernel during its first launch, and lets another thread launch it half-prepared.
 _first_launch = threading.Lock()
 
-Result = Array | tuple[Array, ...]
+Result = Array | tuple[Any, ...]  # what is no array in a tuple is returned as it is
 Loader = Callable[[cache.Kernel, Target], Callable[..., Any]]
 
 _rehearsing: ContextVar[Loader | None] = ContextVar("rehearsing", default=None)
@@ -243,7 +243,9 @@ class Program:
             return self.results[0](values)
         return tuple([result(values) for result in self.results])
 
-    def _result(self, plan: Plan, array: Array) -> Callable[[list[Any]], Any]:
+    def _result(self, plan: Plan, array: Any) -> Callable[[list[Any]], Any]:
+        if not isinstance(array, Array):
+            return lambda _: array
         whole = next((other for other in plan.allocations if other.slot == array.slot), None)
         if whole is None:  # the caller's `out`
             return operator.itemgetter(array.slot)

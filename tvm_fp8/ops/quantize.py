@@ -10,8 +10,8 @@ import numpy as np
 from tvm import tirx
 
 from ..errors import Error
-from ..hardware.formats import E8M0, FORMATS
-from ..ir import ceil_div
+from ..hardware.formats import E2M1, E4M3, E8M0, FORMATS, SUB_BYTE
+from ..ir import bits, ceil_div
 from ..kernels import scaling
 from ..kernels.gemm import BLOCK
 from ..kernels.scaling import ScalingSpec
@@ -20,14 +20,22 @@ from ..runtime.cache import Kernel
 from ..schedule import blockwise
 from ..schedule.reductions import MOST_ELEMENTS
 from ..schedule.row_kernel import RowConfig
-from .operands import FLOATS, pitched
+from . import parts, sub_byte
+from .operands import FLOATS, INT8, pitched, reject_swizzled
+from .parts import PackedWeight, Scale, Scales
 from .plan import Plan
 from .program import Operation
+from .unpacking import unpacked
 
 ROW = (1, -1)
 MX = (1, 32)
-BLOCKS = ((1, BLOCK), (BLOCK, BLOCK), MX)
-NARROW = tuple(dtype for dtype, fmt in FORMATS.items() if fmt.signed)
+NVFP4 = (1, 16)
+BLOCKS = ((1, BLOCK), (BLOCK, BLOCK), (1, 64), MX, NVFP4)
+INT4 = ("int4", "uint4")
+NARROW = (*(dtype for dtype, fmt in FORMATS.items() if fmt.signed), "int4")
+
+_ONLY_FOR = {NVFP4: E2M1.dtype, (1, 64): "int4"}
+_SHORT_BLOCK = 64
 
 _CHUNK = 4096  # of a row that shares its scale with more than itself, or is too long for registers
 _GEMM_RANKS = (2, 3)
@@ -45,32 +53,46 @@ def quantize(
     """Returns `(q, scale)` with `x ≈ q * scale`, where a scale is a block's largest magnitude over `dtype`'s.
 
     `block` is None (one scale), (1, -1) (one a row), (1, 128), (128, 128), or (1, 32) for the MX formats,
-    whose scales are float8_e8m0fnu. `power_of_two` rounds scales up to powers of two. `transpose`
-    quantizes the transpose of the last two axes. docs/quantize.md has the rest.
+    whose scales are float8_e8m0fnu. FP4 in blocks of (1, 16) is NVFP4, and its `scale` is a pair. "int4" has
+    float32 scales, also for (1, 64) and (1, 32). `power_of_two` rounds scales up to powers of two.
+    `transpose` quantizes the transpose of the last two axes. docs/quantize.md has the rest.
     """
     block = tuple(block) if isinstance(block, list) else block
-    return _quantize((x,), (dtype_name(dtype), block, power_of_two, transpose, isinstance(x, np.ndarray)))
+    name = dtype_name(dtype).removesuffix("_x2")  # torch's FP4 counts in pairs
+    result = _quantize((x,), (name, block, power_of_two, transpose, isinstance(x, np.ndarray)))
+    return result if len(result) == 2 else (result[0], result[1:])
 
 
-def dequantize(q: Any, scale: Any, *, out_dtype: Any = "float32") -> Any:
-    """`q * scale`, multiplied in float32. The scale's shape says which elements share one."""
-    return _dequantize((q, scale), (dtype_name(out_dtype), isinstance(q, np.ndarray)))
+def dequantize(q: Any, scale: Any = None, *, out_dtype: Any = "float32") -> Any:
+    """`q * scale`, multiplied in float32. The scale's shape says which elements share one.
+
+    What `pack_weight` made holds its own scales.
+    """
+    if isinstance(q, PackedWeight) and scale is not None:
+        raise Error("a packed weight holds its scales: leave `scale` out")
+    if isinstance(q, PackedWeight) and q.spec is None:
+        q, scale = q.arrays[0], 1.0 if q.arrays[1] is None else q.arrays[1]
+    return parts.call(_dequantize, (q, scale), (dtype_name(out_dtype),))
 
 
 @Operation
 def _quantize(
     plan: Plan, x: Array, dtype: str, block: Any, power_of_two: bool, transpose: bool, bytewise: bool
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     x.require_dtype(*FLOATS)
     if dtype not in NARROW:
         raise Error(f"cannot quantize to {dtype}: use one of {', '.join(NARROW)}")
     if block not in (None, ROW, *BLOCKS):
         raise Error(f"`block` is {block!r}: use None, {', '.join(map(str, (ROW, *BLOCKS)))}")
+    if _ONLY_FOR.get(block, dtype) != dtype or (block == NVFP4 and power_of_two):
+        raise Error(f"blocks of {block} are for {_ONLY_FOR[block]}, NVFP4's with no `power_of_two`: use {MX}")
     if x.ndim < (axes := 2 if transpose or block == (BLOCK, BLOCK) else int(block is not None)):
         raise Error(f"`x` has shape {x.shape}, but needs {axes} axes for this: reshape it")
     x = x.T if transpose else x
-    q = plan.empty(x.shape, dtype, "q")
-    scale = _new_scale(plan, x.shape, block)
+    low_first = x.low_first and dtype == E2M1.dtype
+    q = plan.empty(x.shape, "int8" if dtype == "int4" and not bytewise else dtype, "q")
+    narrow_scales = {MX: E8M0.dtype, NVFP4: E4M3.dtype} if dtype in FORMATS else {}
+    scale = _new_scale(plan, x.shape, block, narrow_scales.get(block, "float32"))
     column_major = x.ndim > 1 and not x.packed and x.T.packed
     x = x if column_major else plan.packed(x)
     if block is None and not column_major:
@@ -82,67 +104,86 @@ def _quantize(
         x.dtype,
         dtype,
         scale.dtype,
-        bool(power_of_two) or block == MX,
+        bool(power_of_two) or scale.dtype == E8M0.dtype,
         batch != 1,
         column_major,
         _is_spread(q, bytewise),
+        block == NVFP4,
     )
     source = x.view((batch, columns, rows) if column_major else (batch, rows, columns))
-    codes = q.view((batch, rows, columns), dtype="uint8" if spec.spread else dtype)
+    codes = q.view((batch, rows, columns), dtype="uint8" if spec.spread else q.dtype)
     in_registers = 0 < columns <= MOST_ELEMENTS and not column_major
+    tensor = [plan.empty((), "float32", "scale")] if spec.two_levels else []
+    for whole in tensor:
+        _find_scales(plan, _in_chunks(spec), source, whole, codes.shape)
     if block in BLOCKS or (block == ROW and in_registers):
-        _launch(plan, scaling.quantize_func, spec, source, _by_block(scale, codes, spec), codes)
+        scales = _by_block(scale, codes, spec), *(whole.view((1,)) for whole in tensor)
+        _launch(plan, scaling.quantize_func, spec, source, *scales, codes)
     elif scale.size:
-        _quantize_in_two_passes(plan, spec, source, scale, codes)
-    return q, scale
+        spec = _in_chunks(spec)
+        _find_scales(plan, spec, source, scale, codes.shape)
+        _launch(plan, scaling.divide_func, spec, source, _by_block(scale, codes, spec), codes)
+    return sub_byte.exchanged(plan, q) if low_first else q, scale, *tensor
 
 
-def _quantize_in_two_passes(plan: Plan, spec: ScalingSpec, x: Array, scale: Array, q: Array) -> None:
-    spec = _in_chunks(spec)
-    maxima = plan.empty(_block_counts(q.shape, spec.block), "uint32", "maxima")
+def _find_scales(plan: Plan, spec: ScalingSpec, x: Array, scale: Array, shape: Shape) -> None:
+    """In a pass of their own, since each covers more than one block of threads can hold."""
+    maxima = plan.empty(_block_counts(shape, spec.block), "uint32", "maxima")
     _launch(plan, scaling.peaks_func, spec, x, maxima)
-    finish = Kernel(_scales_kernel, (spec.narrow, spec.power_of_two, plan.device != CPU))
+    finish = Kernel(_scales_kernel, (spec.narrow, spec.power_of_two, spec.two_levels, plan.device != CPU))
     count = maxima.size // scale.size
     rows = plan.packed(maxima.view((scale.size, count)), (scale.size, max(count, 1)))  # of nothing: zero
     plan.launch(finish, rows, scale.view((scale.size,)))
-    _launch(plan, scaling.divide_func, spec, x, _by_block(scale, q, spec), q)
 
 
 @Operation
-def _dequantize(plan: Plan, q: Array, scale: Array | None, out_dtype: str, bytewise: bool) -> Array:
-    q.require_dtype(*NARROW)
-    if scale is None:
-        raise Error("`scale` is None: pass the scales that `quantize` gave, or 1.0")
-    scale.require_dtype("float32", E8M0.dtype)
+def _dequantize(plan: Plan, q: Array | PackedWeight, scale: Scale, out_dtype: str) -> Array:
     if out_dtype not in FLOATS:
         raise Error(f"cannot dequantize to {out_dtype}: use one of {', '.join(FLOATS)}")
+    if isinstance(q, PackedWeight):
+        return unpacked(plan, q, out_dtype)
+    blocks, tensor = scale if isinstance(scale, Scales) else (scale, None)
+    return dequantized(plan, q, blocks, tensor, out_dtype)
+
+
+def dequantized(plan: Plan, q: Array, scale: Array | None, tensor: Array | None, out_dtype: str) -> Array:
+    """`tensor` is a second scale, for all of `q`."""
+    q.require_dtype(*NARROW, *INT4[1:], *INT8)
+    if scale is None:
+        raise Error("`scale` is None: pass the scales that `quantize` gave, or 1.0")
+    scale.require_dtype("float32", E8M0.dtype, *([E4M3.dtype] if q.dtype == E2M1.dtype else []))
+    if tensor is not None:
+        tensor.require_dtype("float32")
+        tensor.require_shape((), (1,))
+    reject_swizzled(scale, q)
     if q.ndim > 1 and scale.shape == q.shape[:-1]:
         scale = scale.view((*scale.shape, 1), (*scale.strides, 0))
     block = _block_of(scale, q)
-    spread = _is_spread(q, bytewise)
-    if FORMATS[q.dtype].bits < 8 and not spread and not q.packed:
-        raise Error(f"`q` is {q.dtype} and has gaps or is misaligned: make it contiguous")
+    q = sub_byte.in_tvm_order(plan, q) if q.dtype in SUB_BYTE else q
+    spread = _is_spread(q, q.bytewise)
     x = plan.empty(q.shape, out_dtype)
     shape = _as_matrices(_reshaped_freely(q.shape) if block is None else q.shape)
-    spec = ScalingSpec(
-        shape[-1], block or ROW, out_dtype, q.dtype, scale.dtype, batched=shape[0] != 1, spread=spread
-    )
-    spec = spec if block in BLOCKS else _in_chunks(spec)
+    spec = ScalingSpec(shape[-1], block or ROW, out_dtype, q.dtype, scale.dtype, batched=shape[0] != 1)
+    spec = replace(spec if block in BLOCKS else _in_chunks(spec), spread=spread, two_levels=bool(tensor))
     if not scale.aligned or not _merges_into_one_batch(scale):
         scale = plan.packed(scale)
     codes = plan.packed(q).view(shape, dtype="uint8" if spread else q.dtype)
-    _launch(plan, scaling.dequantize_func, spec, codes, _by_block(scale, codes, spec), x.view(shape))
+    scales = [_by_block(scale, codes, spec), *([plan.packed(tensor).view((1,))] if tensor else [])]
+    _launch(plan, scaling.dequantize_func, spec, codes, *scales, x.view(shape))
     return x
 
 
 def _launch(
     plan: Plan, define: Callable[[ScalingSpec], tirx.PrimFunc], spec: ScalingSpec, *arrays: Array
 ) -> None:
-    matrix, scales, *_ = arrays
-    if spec.block == MX and spec.columns % MX[1] == 0 and scales.packed and not spec.column_major:
+    (matrix, scales, *_), (height, width) = arrays, spec.block
+    short = spec.block in BLOCKS and height == 1 and width <= _SHORT_BLOCK
+    if short and spec.columns % width == 0 and scales.packed and not spec.column_major:
         # Threads take blocks that lie one below the other. Blocks this short must be neighbours in memory.
-        spec = replace(spec, columns=MX[1], batched=False)
-        arrays = tuple(x.view((1, scales.size, 1 if x is scales else MX[1])) for x in arrays)
+        spec = replace(spec, columns=width, batched=False)
+        arrays = tuple(
+            x.view((1, scales.size, 1 if x is scales else width)) if x.ndim > 1 else x for x in arrays
+        )
     if matrix.size:
         plan.launch(kernel(define, spec, plan.device != CPU), *arrays)
 
@@ -165,8 +206,8 @@ def _blockwise_kernel(define: str, spec: ScalingSpec, config: RowConfig | None) 
     return blockwise.schedule_cpu(func, vectorize=not spec.spread)
 
 
-def _scales_kernel(narrow: str, power_of_two: bool, on_gpu: bool) -> tirx.PrimFunc:
-    return blockwise.schedule_rows(scaling.scales_func(narrow, power_of_two), on_gpu)
+def _scales_kernel(narrow: str, power_of_two: bool, two_levels: bool, on_gpu: bool) -> tirx.PrimFunc:
+    return blockwise.schedule_rows(scaling.scales_func(narrow, power_of_two, two_levels), on_gpu)
 
 
 def _in_chunks(spec: ScalingSpec) -> ScalingSpec:
@@ -178,8 +219,10 @@ def _in_chunks(spec: ScalingSpec) -> ScalingSpec:
 
 def _is_spread(q: Array, bytewise: bool) -> bool:
     """NumPy gives every FP6 or FP4 value a byte. Other libraries pack them."""
-    if FORMATS[q.dtype].bits == 8:
+    if bits(q.dtype) == 8:
         return False
+    if not bytewise and q.dtype in INT4:
+        raise Error(f"`{q.name}` is {q.dtype}, which only NumPy may have: pass its values as int8")
     if not bytewise and (q.shape or (1,))[-1] % _WHOLE_BYTES:
         raise Error(
             f"rows of packed {q.dtype} must fill whole bytes: pad them to a multiple of {_WHOLE_BYTES}"
@@ -198,10 +241,10 @@ def _block_counts(shape: Shape, block: tuple[int, int]) -> Shape:
     return tuple(int(ceil_div(extent, size)) for extent, size in zip(shape, sizes, strict=True))
 
 
-def _new_scale(plan: Plan, shape: Shape, block: Any) -> Array:
+def _new_scale(plan: Plan, shape: Shape, block: Any, dtype: str) -> Array:
     logical = _scale_shape(shape, block)
     if block != (1, BLOCK) or len(shape) not in _GEMM_RANKS or not math.prod(logical):
-        return plan.empty(logical, E8M0.dtype if block == MX else "float32", "scale")
+        return plan.empty(logical, dtype, "scale")
     storage, strides = pitched(logical)
     return plan.empty(storage, "float32", "scale").view(logical, strides)
 
@@ -211,6 +254,7 @@ def _block_of(scale: Array, q: Array) -> Any:
     if scale.size == 1:
         return None
     blocks = [block for block in (ROW, *BLOCKS) if q.ndim >= 1 + (block[0] > 1)]
+    blocks = [x for x in blocks if x not in _ONLY_FOR or (_ONLY_FOR[x] in FORMATS) == (q.dtype in FORMATS)]
     for block in blocks:
         if scale.shape == _scale_shape(q.shape, block):
             return block

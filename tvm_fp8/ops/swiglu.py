@@ -6,8 +6,9 @@ from typing import Any
 from ..errors import Error
 from ..kernels.gemm import BLOCK
 from ..runtime.arrays import Array, dtype_name
-from . import operands
+from . import narrow, operands, parts
 from .dispatch import kernel_for
+from .parts import Scale, Weight
 from .plan import Plan
 from .program import Operation
 
@@ -26,7 +27,7 @@ def swiglu_gemm(
     `b` is (2H, K): the H rows of the gate's weight, then those of the up projection. H is a multiple of 128.
     Returns (M, H) values and their (M, H / 128) scales, stored as the next `gemm` wants them.
     """
-    result: tuple[Any, Any] = _swiglu_gemm((a, b, scale_a, scale_b), (out_dtype, accumulate))
+    result: tuple[Any, Any] = parts.call(_swiglu_gemm, (a, b, scale_a, scale_b), (out_dtype, accumulate))
     return result
 
 
@@ -34,16 +35,16 @@ def swiglu_gemm(
 def _swiglu_gemm(
     plan: Plan,
     a: Array,
-    b: Array | None,
-    scale_a: Array | None,
-    scale_b: Array | None,
+    b: Weight,
+    scale_a: Scale,
+    scale_b: Scale,
     out_dtype: Any,
     accumulate: str,
 ) -> tuple[Array, Array]:
     dtype = dtype_name(out_dtype)
     if dtype not in operands.FP8:
         raise Error(f"`out_dtype` is {dtype}, but must be {' or '.join(operands.FP8)}")
-    inputs = operands.check(a, b, scale_a, scale_b, None, dtype, accumulate, "plain").legal(plan)
+    inputs = narrow.check(plan, a, b, scale_a, scale_b, None, dtype, accumulate, "plain").legal(plan)
     m, n = inputs.out_shape
     if n % (2 * BLOCK):
         raise Error(f"`b` has {n} rows: pad its gate half and its up half, each to a multiple of {BLOCK}")

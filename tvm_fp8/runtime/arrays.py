@@ -43,6 +43,9 @@ class Array:
     writable: bool = True
     slot: int = -1  # which of the call's addresses is this array's
     bytewise: bool = False  # FP6 and FP4 take a byte a value, as in NumPy. Other libraries pack them
+    low_first: bool = (
+        False  # the first FP4 value of a byte is its low half, as in torch. In TVM it is the high
+    )
 
     @property
     def ndim(self) -> int:

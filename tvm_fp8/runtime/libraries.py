@@ -19,6 +19,7 @@ import tvm_ffi
 from tvm_ffi import DLDeviceType
 
 from ..errors import Error
+from ..hardware.formats import E2M1
 from .arrays import ALIGNMENT, CPU, Array, Device, Shape, dtype_name, row_major
 
 Reading = tuple[Hashable, Any, Any]  # all that a plan depends on; the address; what keeps the memory alive
@@ -32,6 +33,7 @@ _DEVICE_KINDS = {
     DLDeviceType.kDLCUDA: "cuda",
     DLDeviceType.kDLCUDAManaged: "cuda",
 }
+_FP4_PAIRS = "float4_e2m1fn_x2"  # torch counts the bytes of a row, and we its values
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for stream 0
 
 
@@ -124,9 +126,17 @@ class Torch(Library):
     def describe(self, name: str, form: Any) -> Array:
         _, dtype, shape, strides, where, misalignment = form
         device = _device(name, where.type, where.index)
-        return Array(name, dtype_name(dtype), tuple(shape), strides, device, not misalignment)
+        array = Array(
+            name, dtype_name(dtype), tuple(shape), strides, device, not misalignment, low_first=True
+        )
+        if array.dtype != _FP4_PAIRS or not shape:
+            return array
+        steps = (*(2 * step for step in strides[:-1]), strides[-1] if shape[-1] > 1 else 1)
+        return array.view((*shape[:-1], 2 * shape[-1]), steps, E2M1.dtype)
 
     def allocator(self, array: Array) -> Allocator:
+        if array.dtype == E2M1.dtype:
+            array = array.view((*array.shape[:-1], array.shape[-1] // 2), dtype=_FP4_PAIRS)
         dtype, device = self._dtype(array), self.torch.device(str(array.device))
         layout = (array.shape, row_major(array.shape))
         if quick := getattr(self.inductor, f"_empty_strided_{array.device.kind}", None):

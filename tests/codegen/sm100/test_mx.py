@@ -80,15 +80,15 @@ def test_refusals():
         tvm_fp8.gemm(a, b, scale_a, 1.0)
     with pytest.raises(tvm_fp8.Error, match=r"must have shape \(8, 2\)"):
         tvm_fp8.gemm(a, b, scale_a, scale_b.T)
-    with pytest.raises(tvm_fp8.Error, match="cannot multiply float4_e2m1fn by int8"):
-        tvm_fp8.gemm(a, b.view("int8"))
+    with pytest.raises(tvm_fp8.Error, match="cannot multiply float4_e2m1fn by int16"):
+        tvm_fp8.gemm(a, np.ones(b.shape, "int16"))
 
 
 @pytest.mark.parametrize(
     ("gemm", "target", "instruction"),
     [
         (of(E2M1, E3M2), "sm_90a", "wgmma.mma_async"),
-        (of(E4M3, E2M1, **MX), "sm_90a", "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3"),
+        (of(E4M3, E2M1, **MX), "sm_90a", "wgmma.mma_async"),
         (of(E2M1, E2M1), "gfx942", "v_mfma_f32"),
     ],
 )

@@ -12,6 +12,7 @@ from tests.support.gemm_oracle import E4M3
 from tests.support.sketches import example, follows, sketch
 from tests.support.tile_cases import FAST, spec
 from tvm_fp8.codegen import asynchronous, tile_passes
+from tvm_fp8.kernels.weights import Layout, WeightSpec
 from tvm_fp8.schedule import TileConfig
 
 LARGE, PLAIN = {"n": 4096, "k": 2048, "out_dtype": "bfloat16"}, TileConfig()
@@ -21,6 +22,10 @@ KERNELS = {
     "widest": (spec(**LARGE, **FAST), TileConfig(n=256)),
     "precise": (spec(**LARGE), TileConfig(warpgroups=1)),
     "ping_pong": (spec(**LARGE, **FAST), replace(PLAIN, warpgroups=1, ping_pong=True)),
+    "decoded": (
+        spec(**LARGE, a_dtype="float16", b_dtype="float16", weight=WeightSpec("int4", 4, Layout.PAIRS)),
+        TileConfig(swap=True),
+    ),
     "mx": (
         blackwell_cases.of(E4M3, blackwell_cases.E2M1, **blackwell_cases.MX, out_dtype="bfloat16"),
         blackwell_cases.SMALL,
@@ -28,6 +33,7 @@ KERNELS = {
 }
 SHOWN_ON = {
     "TidyTiles": "narrow",
+    "DecodeOperands": "decoded",
     "PlaceWaits": "precise",
     "RotateKLoop": "precise",
     "AlternateTiles": "ping_pong",

@@ -1,0 +1,83 @@
+"""wgmma with an operand that the threads decode. tests/simulator runs the same cases with no GPU."""
+
+import re
+
+import pytest
+import tvm
+
+import tvm_fp8
+from tests.support import machine_code
+from tests.support.decode_cases import BF16, CASES, SMALL, by_table, packed
+from tests.support.gemm_oracle import E4M3, assert_equal
+from tests.support.tile_cases import HOPPER, run, spec
+from tests.support.weights import FORMATS
+from tvm_fp8 import tir
+from tvm_fp8.codegen.build import build
+from tvm_fp8.hardware.targets import Feature
+from tvm_fp8.kernels.gemm import gemm_func
+from tvm_fp8.schedule import TileConfig, WarpConfig, schedule_matmul
+
+FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S+ \{[^}]*\}, \{")
+
+
+def assert_is_one_sound_kernel(mod, folder):
+    binary = build(mod, HOPPER).binary
+    code = machine_code.instructions(binary.cubin, folder)
+    assert binary.ptx.count(".entry") == 1 and FROM_REGISTERS.search(binary.ptx) and not binary.spilled_bytes
+    assert machine_code.overwritten_operands(code) == []
+    return code
+
+
+def assert_is_exact(kernel, case, device):
+    got = run(kernel, case.inputs, case.expected.shape, case.out_dtype, device)
+    assert_equal(got, case.expected, case.out_dtype)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_is_one_kernel_that_leaves_operands_in_flight_alone(name, tmp_path):
+    make, config = CASES[name]
+    assert_is_one_sound_kernel(schedule_matmul(make().func, HOPPER, config).mod, tmp_path)
+
+
+def test_the_check_of_machine_code_sees_a_missing_wait(tmp_path):
+    code = assert_is_one_sound_kernel(schedule_matmul(packed("int4").func, HOPPER, SMALL).mod, tmp_path)
+    assert machine_code.overwritten_operands([x for x in code if "WARPGROUP.DEPBAR" not in x])
+    # Packed INT4 is two instructions and a shift for two values, and a thread loads 16 bytes at a time.
+    assert sum("HFMA2" in x for x in code) == 32 and sum("LDS.128" in x for x in code) == 2
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "int4_by_fp8", "gptq"])
+def test_the_schedule_without_tensorize_runs_on_the_cpu(name):
+    make, config = CASES[name]
+    case = make()
+    kernel = tvm_fp8.compile(schedule_matmul(case.func, HOPPER, config, tensorize=False).mod, "llvm")
+    assert_is_exact(kernel, case, tvm.cpu())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("m", [1, 100, 5000])
+@pytest.mark.parametrize("a_dtype", [BF16, "float16"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_heuristic_serves_every_format(name, a_dtype, m, tmp_path):
+    func = packed(name, m, 1000, 1040, a_dtype, out_dtype=BF16).func
+    assert_is_one_sound_kernel(tir.scheduled(func, HOPPER), tmp_path)
+
+
+@pytest.mark.parametrize("rows, family", [(64, WarpConfig), (128, TileConfig)])
+def test_a_plain_fp8_weight_goes_to_wgmma_once_there_are_rows_enough(rows, family):
+    func = gemm_func(spec(1024, 1024, a_dtype=BF16, b_dtype=E4M3, expected_rows=rows))
+    assert type(tir.scheduled_with_choices(func, HOPPER)[1][0].config) is family
+
+
+def test_the_decoded_operand_must_give_the_rows():
+    with pytest.raises(tvm_fp8.Error, match="a decoded operand gives the rows"):
+        schedule_matmul(by_table().func, HOPPER, TileConfig(n=16))
+
+
+@pytest.mark.gpu.with_args(Feature.WGMMA)
+@pytest.mark.memcheck
+@pytest.mark.parametrize("name", CASES)
+def test_it_is_exact_on_the_gpu(name):
+    make, config = CASES[name]
+    case = make()
+    assert_is_exact(tvm_fp8.compile(schedule_matmul(case.func, HOPPER, config).mod), case, tvm.cuda())

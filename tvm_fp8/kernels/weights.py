@@ -1,0 +1,232 @@
+"""Narrow weights: where a value's bits lie, and what they mean. A format is a row of `CODES`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from tvm import te, tirx
+
+from ..hardware.formats import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0
+from ..ir import Expr, bits, cast, ceil_div
+from ..legalize.values import from_bits
+from ..match.decode import SPAN
+
+WORD = 32  # bits
+QUAD = 4  # the neighbouring threads that share a row of an MMA's operand
+ZERO_DTYPE = "float16"  # of zero points as they are stored
+HALVES = ("bfloat16", "float16")
+_PITCH = 128  # bits: rows of scales start on 16 bytes, so that TMA can fetch them
+
+
+def _float(dtype: str) -> Callable[[Expr, str], Expr]:
+    return lambda code, wide: from_bits(dtype, code.astype("uint8")).astype(wide)
+
+
+def _signed(width: int) -> Callable[[Expr, str], Expr]:
+    half = 1 << width - 1
+    return lambda code, wide: (code ^ _u32(half)).astype(wide) - tirx.const(half, wide)
+
+
+def _unsigned(code: Expr, wide: str) -> Expr:
+    return code.astype(wide)
+
+
+# dtype -> (a code as uint32, a float type that holds every value) -> its value
+CODES: dict[str, Callable[[Expr, str], Expr]] = {
+    **{fmt.dtype: _float(fmt.dtype) for fmt in (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E2M1)},
+    "int4": _signed(4),
+    "uint4": _unsigned,
+    "int8": _signed(8),
+    "uint8": _unsigned,
+}
+
+
+class Layout(Enum):
+    """Of the values in 32-bit words."""
+
+    LOW_FIRST = "rows, with the first value of a byte in its low bits"
+    HIGH_FIRST = "rows, with the first value of a byte in its high bits"
+    # (spans of K, rows, words). A thread finds its part of a span in neighbouring words, and the values of
+    # one register of the MMA at the distances that they will have there.
+    PAIRS = "for 16-bit MMAs"
+    QUADS = "for 8-bit MMAs"
+
+    @property
+    def run(self) -> int:
+        """The neighbours along K that share a register, or 0 if it is not laid out for MMAs."""
+        return {Layout.PAIRS: 2, Layout.QUADS: 4}.get(self, 0)
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """A weight's value is `(code - zero) * scale`. K is padded with zeros to whole spans."""
+
+    dtype: str  # a key of CODES
+    bits: int  # that a value takes in memory
+    layout: Layout
+    group: int = SPAN  # the values of a row that share a scale and a zero point
+    scale: str | None = None  # its dtype
+    zero: bool = False
+
+    def words_shape(self, n: Any, k: int) -> tuple[Any, ...]:
+        spans, each = ceil_div(k, SPAN), SPAN * self.bits // WORD
+        return (spans, n, each) if self.layout.run else (n, spans * each)
+
+    def groups_shape(self, n: int, k: int, dtype: str) -> tuple[tuple[int, int], str]:
+        """How scales or zero points are stored: transposed, and if they are bytes, four to a word."""
+        groups, stored = ceil_div(k, SPAN) * SPAN // self.group, "uint32" if bits(dtype) == 8 else dtype
+        unit = _PITCH // bits(stored)
+        return (groups * bits(dtype) // bits(stored), ceil_div(n, unit) * unit), stored
+
+    def folds(self, operand: str) -> bool:
+        """Whether the operand's type holds a value times its scale exactly. Else the sums are scaled."""
+        return (self.scale, operand) in {(E8M0.dtype, "bfloat16"), *((E4M3.dtype, x) for x in HALVES)}
+
+    def place(self, row: Expr, k: Expr) -> tuple[tuple[Expr, ...], Expr]:
+        """The indices of a value's word, and its lowest bit there."""
+        each, run = WORD // self.bits, self.layout.run
+        if self.layout is Layout.HIGH_FIRST:
+            return (row, k // each), k % each // 2 * 8 + (1 - k % 2) * self.bits
+        if not run:
+            return (row, k // each), k % each * self.bits
+        lane, thread, register = k % run, k // run % QUAD, k % SPAN // (run * QUAD)
+        word = thread * self.bits + register // (each // run)
+        return (k // SPAN, row, word), self._shift(lane, register % (each // run))
+
+    def values_of(self, span: Expr, word: Expr) -> list[tuple[Expr, int]]:
+        """The inverse of `place`: each k that a word holds, with its lowest bit."""
+        run = self.layout.run
+        registers, thread = WORD // self.bits // run, word // self.bits
+        return [
+            (span * SPAN + ((word % self.bits * registers + at) * QUAD + thread) * run + lane, shift)
+            for at in range(registers)
+            for lane in range(run)
+            for shift in [self._shift(lane, at)]
+        ]
+
+    def _shift(self, lane: Any, register: Any) -> Any:
+        run = self.layout.run
+        if "float8" in self.dtype:  # the instruction that widens FP8 takes neighbours
+            return (register * run + lane) * self.bits
+        return lane * (WORD // run) + register * self.bits
+
+
+class Weight:
+    """The arguments that hold one, and its values. Each is indexed [groups of rows..., row, k]."""
+
+    def __init__(self, spec: WeightSpec, lead: tuple[Expr, ...], n: int, k: int) -> None:
+        def argument(shape: tuple[Any, ...], dtype: str, name: str) -> te.Tensor:
+            return te.placeholder((*lead, *(cast("int64", x) for x in shape)), dtype, name)
+
+        self.spec, self.shape = spec, (*lead, cast("int64", n), cast("int64", k))
+        self.words = argument(spec.words_shape(n, k), "uint32", "words")
+        self.scales = argument(*spec.groups_shape(n, k, spec.scale), "scales") if spec.scale else None
+        self.zeros = argument(*spec.groups_shape(n, k, ZERO_DTYPE), "zeros") if spec.zero else None
+
+    @property
+    def arguments(self) -> list[te.Tensor]:
+        return [x for x in (self.words, self.scales, self.zeros) if x is not None]
+
+    def code(self, *at: Expr) -> Expr:
+        indices, shift = self.spec.place(*at[-2:])
+        return _field(self.words[(*at[:-2], *indices)], shift, bits(self.spec.dtype))
+
+    def value(self, dtype: str, *at: Expr) -> Expr:
+        """Without its scale."""
+        wide = dtype if bits(dtype) >= 16 else "float16"
+        value = CODES[self.spec.dtype](self.code(*at), wide)
+        if self.zeros is not None:
+            value -= self.zeros[(*at[:-2], at[-1] // self.spec.group, at[-2])].astype(wide)
+        return value.astype(dtype)
+
+    def scale(self, *at: Expr) -> Expr:
+        """Of a group: the last index counts those."""
+        assert self.scales is not None and self.spec.scale
+        *lead, row, group = at
+        if bits(self.spec.scale) > 8:
+            return self.scales[(*lead, group, row)]
+        code = _field(self.scales[(*lead, group // 4, row)], group % 4 * 8, 8)
+        return from_bits(self.spec.scale, code.astype("uint8"))
+
+    def operand(self, dtype: str) -> tuple[te.Tensor, float]:
+        """What the tensor cores take, with the scales if it `folds` them; and a factor that it lacks."""
+        shifts = (self.spec.dtype, dtype) == (E2M1.dtype, E4M3.dtype)
+
+        def element(*at: Expr) -> Expr:
+            if shifts:  # its fields, where e4m3 has its own, read as a value that is too small by a constant
+                code = self.code(*at)
+                return from_bits(
+                    dtype, ((code & _u32(8)) << _u32(4) | (code & _u32(7)) << _u32(2)).astype("uint8")
+                )
+            value = self.value(dtype, *at)
+            if self.spec.folds(dtype):
+                value *= self.scale(*at[:-1], at[-1] // self.spec.group).astype(dtype)
+            return value
+
+        return te.compute(self.shape, element, "weight"), 2.0 ** (E4M3.bias - E2M1.bias) if shifts else 1
+
+
+def pack_func(source: WeightSpec, packed: WeightSpec, n: int, k: int) -> tirx.PrimFunc:
+    """`main(words, packed)`, for a batch of weights: from rows to the layout for MMAs."""
+    lead = (te.var("batch", "int64"),)
+    weight = Weight(source, lead, n, k)
+
+    def word(batch: Expr, span: Expr, row: Expr, at: Expr) -> Expr:
+        mask = _u32((1 << packed.bits) - 1)
+        return reduce(
+            or_, [(weight.code(batch, row, x) & mask) << _u32(y) for x, y in packed.values_of(span, at)]
+        )
+
+    shape = (*lead, *(cast("int64", x) for x in packed.words_shape(n, k)))
+    return _function([weight.words, te.compute(shape, word, "packed")])
+
+
+def unpack_func(spec: WeightSpec, n: int, k: int, block: tuple[int, int] | None, dtype: str) -> tirx.PrimFunc:
+    """`main(words, [scales], [zeros], [coarse], out)`, for a batch. Each `block` has one more scale."""
+    lead = (te.var("batch", "int64"),)
+    weight = Weight(spec, lead, n, k)
+    counts = [cast("int64", ceil_div(x, size)) for x, size in zip((n, k), block or (), strict=False)]
+    coarse = [te.placeholder((*lead, *counts), "float32", "coarse")] if block else []
+
+    def element(batch: Expr, row: Expr, at: Expr) -> Expr:
+        value = weight.value("float32", batch, row, at)
+        if spec.scale:
+            value *= weight.scale(batch, row, at // spec.group).astype("float32")
+        return (value * coarse[0][batch, row // block[0], at // block[1]] if block else value).astype(dtype)
+
+    return _function([*weight.arguments, *coarse, te.compute(weight.shape, element, "out")])
+
+
+def cast_func(source: str, dtype: str) -> tirx.PrimFunc:
+    """`main(x, y)`, on flat arrays. A 4-bit integer comes in a byte of its own."""
+    x = te.placeholder((te.var("size", "int64"),), "uint8" if bits(source) < 8 else source, "x")
+
+    def value(at: Expr) -> Expr:
+        return CODES[source](_field(x[at], 0, bits(source)), "float32") if bits(source) < 8 else x[at]
+
+    return _function([x, te.compute(x.shape, lambda at: value(at).astype("float32").astype(dtype), "y")])
+
+
+def exchange_func() -> tirx.PrimFunc:
+    """`main(x, y)`, on flat arrays of bytes: exchanges the halves of each."""
+    x = te.placeholder((te.var("size", "int64"),), "uint8", "x")
+
+    def byte(at: Expr) -> Expr:
+        return (_field(x[at], 0, 4) << _u32(4) | _field(x[at], 4, 4)).astype("uint8")
+
+    return _function([x, te.compute(x.shape, byte, "y")])
+
+
+def _function(arguments: list[te.Tensor]) -> tirx.PrimFunc:
+    return te.create_prim_func(arguments).with_attr("global_symbol", "main")
+
+
+def _field(word: Expr, shift: Expr, width: int) -> Expr:
+    return word.astype("uint32") >> cast("uint32", shift) & _u32((1 << width) - 1)
+
+
+def _u32(value: int) -> Expr:
+    return tirx.const(value, "uint32")

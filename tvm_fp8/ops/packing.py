@@ -1,0 +1,121 @@
+"""`pack_weight`."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from tvm.target import Target
+
+from ..errors import Error
+from ..hardware import targets
+from ..hardware.formats import E8M0
+from ..hardware.targets import Feature
+from ..ir import bits
+from ..kernels.weights import Layout, pack_func
+from ..runtime.arrays import Array, dtype_name
+from ..runtime.cache import Kernel
+from . import narrow, operands, parts
+from .operands import FLOATS, FNUZ, FP8, HALVES, INT8, OCP, padded_k
+from .parts import PackedWeight, Scale, Scales
+from .plan import Plan
+from .program import Operation
+from .quantize import INT4
+
+_RANGES = {"int4": (-8, 7), "uint4": (0, 15), "int8": (-128, 127), "uint8": (0, 255)}
+_EXACT_IN_FP8, _EXACT_IN_HALVES = 16, 256  # e4m3 and bfloat16 hold every integer up to these
+_NATIVE_MX = Feature.TCGEN05 | Feature.MMA_F8F6F4 | Feature.MFMA_SCALE
+
+
+def pack_weight(
+    q: Any, scale: Any, zero: Any = None, *, activations: Any = "bfloat16", target: str | Target | None = None
+) -> PackedWeight:
+    """The weight `(q - zero) * scale`, laid out once for `gemm`, `grouped_gemm` and `swiglu_gemm`.
+
+    `q` is (N, K) or (G, N, K), of FP8, FP6, FP4 or integers, with scales as `quantize` gives them. `zero` is
+    for integers, and is shaped as their scales. The layout suits `activations` of that dtype, on `target`: by
+    default the device of `q`. docs/weights.md has the rest.
+    """
+    activations = dtype_name(activations)
+    if activations not in (*HALVES, *OCP, *FNUZ):
+        raise Error(f"`activations` is {activations}, but must be one of {', '.join((*HALVES, *FP8, *FNUZ))}")
+    name = None if target is None else targets.architecture(targets.target(target)).name
+    spec, shape, *arrays = parts.call(_pack, (q, scale, zero), (activations, name, *_integers(q, zero)))
+    return PackedWeight(shape, spec, tuple(arrays) if spec else (q, scale))
+
+
+@Operation
+def _pack(
+    plan: Plan,
+    q: Array,
+    scale: Scale,
+    zero: Array | None,
+    activations: str,
+    target: str | None,
+    dtype: str | None,
+    reach: float,
+) -> tuple[Any, ...]:
+    """`dtype` and `reach` are those of `_integers`."""
+    if not isinstance(q, Array) or q.ndim not in (2, 3):
+        raise Error(
+            f"`q` is {q if isinstance(q, PackedWeight) else q.shape}: pass an (N, K) or (G, N, K) array"
+        )
+    if zero is not None and dtype is None:
+        raise Error(f"`q` is {q.dtype}, and only integers have zero points: leave `zero` out")
+    if q.dtype in FLOATS:
+        raise Error(f"`q` is {q.dtype}: `quantize` it first, and pass both results")
+    machine = targets.architecture(plan.target if target is None else targets.target(target))
+    q = replace(q, dtype=dtype, bytewise=True) if dtype and (q.bytewise or q.dtype in INT8) else q
+    if activations not in HALVES and dtype is None and not isinstance(scale, Scales):
+        is_mx = scale is not None and scale.dtype == E8M0.dtype
+        if machine.features & _NATIVE_MX if is_mx else bits(q.dtype) == 8 and operands.fits(scale, q):
+            if scale and is_mx:
+                scale.require_shape(operands.scale_shapes(q.shape)["1x32"])
+            return None, q.shape
+    rows = narrow.in_rows(plan, q, scale, zero)
+    (words, *groups, coarse), (*lead, n, k) = rows.arrays, q.shape
+    assert rows.spec
+    in_fp8 = narrow.takes_fp8(rows.spec, activations) and reach <= _EXACT_IN_FP8
+    spec = replace(rows.spec, bits=bits(rows.spec.dtype), layout=Layout.QUADS if in_fp8 else Layout.PAIRS)
+    packed = plan.empty((*lead, *spec.words_shape(n, padded_k(k))), "uint32", "words")
+    if packed.size:
+        batched = [x.view((math.prod(lead), *x.shape[len(lead) :])) for x in (words, packed)]
+        plan.launch(Kernel(pack_func, (rows.spec, spec, n, padded_k(k))), *batched)
+    if coarse is not None:  # the caller may change its own
+        coarse, given = plan.empty(coarse.shape, coarse.dtype, "scale"), coarse
+        plan.copy(given, coarse)
+    return spec, q.shape, packed, *groups, coarse
+
+
+def _integers(q: Any, zero: Any) -> tuple[str | None, float]:
+    """The narrowest type that holds an integer `q`, and how far from zero `q - zero` can then be.
+
+    Torch has no 4-bit integers, so the values decide. This is the one step that waits for the device.
+    """
+    given = dtype_name(getattr(q, "dtype", ""))
+    if given not in _RANGES:
+        return None, 0
+    low, high = _RANGES[given] if given in INT4 else _extremes(q)
+    dtype = next(name for name, (least, most) in _RANGES.items() if least <= low and high <= most)
+    dtype = dtype if dtype in INT4 else given
+    first, last = _extremes(0 if zero is None else zero)
+    reach = max(_RANGES[dtype][1] - first, last - _RANGES[dtype][0])
+    if not reach <= _EXACT_IN_HALVES:
+        raise Error(
+            f"`zero` runs from {first} to {last}: pass whole numbers in the range of `q`, {_RANGES[dtype]}"
+        )
+    return dtype, reach
+
+
+def _extremes(x: Any) -> tuple[float, float]:
+    """The least and the greatest of some whole numbers."""
+    if not hasattr(x, "min"):
+        x = x.numpy() if isinstance(x, tvm_ffi.Tensor) else np.asarray(x)
+    if 0 in x.shape:
+        return 0, 0
+    if "int" not in dtype_name(x.dtype) and ("float" not in dtype_name(x.dtype) or (x % 1 != 0).any()):
+        raise Error(
+            "`zero` must hold whole numbers, or `q - zero` would be rounded: round it, or `dequantize` `q`"
+        )
+    return float(x.min()), float(x.max())
