@@ -125,6 +125,8 @@ CASES = {
     "zeros_in_groups": (lambda: packed("uint4_zeros", a_dtype="float16", groups=3), SMALL),
     "mxfp4_by_fp8": (lambda: packed("mxfp4", a_dtype=E4M3, scale_a="1x128"), replace(SMALL, cluster=2)),
     "int4_by_fp8": (lambda: packed("int4_64", a_dtype=E4M3, scale_a="row"), SMALL),
+    "smaller_than_a_tile": (lambda: packed("nvfp4", m=3, n=33, k=48), SMALL),
+    "plain_and_smaller": (lambda: plain(E4M3, n=5, k=48), SMALL),
     "table": (by_table, SMALL),
     "table_on_the_left": (lambda: by_table(weight_first=True), replace(SMALL, swap=False)),
     "gptq": (gptq, SMALL),

@@ -4,6 +4,8 @@ import re
 
 import pytest
 import tvm
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import tvm_fp8
 from tests.support import machine_code
@@ -15,7 +17,8 @@ from tvm_fp8 import tir
 from tvm_fp8.codegen.build import build
 from tvm_fp8.hardware.targets import Feature
 from tvm_fp8.kernels.gemm import gemm_func
-from tvm_fp8.schedule import TileConfig, WarpConfig, schedule_matmul
+from tvm_fp8.match.matmul import recognize
+from tvm_fp8.schedule import TileConfig, WarpConfig, hopper, schedule_matmul
 
 FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S+ \{[^}]*\}, \{")
 
@@ -23,7 +26,8 @@ FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S+ \{[^}]*\}, \{")
 def assert_is_one_sound_kernel(mod, folder):
     binary = build(mod, HOPPER).binary
     code = machine_code.instructions(binary.cubin, folder)
-    assert binary.ptx.count(".entry") == 1 and FROM_REGISTERS.search(binary.ptx) and not binary.spilled_bytes
+    assert (binary.ptx.count(".entry"), binary.spilled_bytes) == (1, 0), binary.log
+    assert FROM_REGISTERS.search(binary.ptx)
     assert machine_code.overwritten_operands(code) == []
     return code
 
@@ -54,13 +58,32 @@ def test_the_schedule_without_tensorize_runs_on_the_cpu(name):
     assert_is_exact(kernel, case, tvm.cpu())
 
 
+@st.composite
+def problems(draw):
+    """A case, scheduled by the heuristic or by any config of its space."""
+    name = draw(st.sampled_from([*FORMATS]))
+    in_fp8 = name in ("mxfp4", "int4", "int4_64") and draw(st.booleans())
+    a_dtype = E4M3 if in_fp8 else draw(st.sampled_from([BF16, "float16"]))
+    scale_a = draw(st.sampled_from(["none", "row", "1x128"])) if in_fp8 else "none"
+    m, n, k = draw(st.integers(1, 600)), draw(st.integers(2, 600)), 16 * draw(st.integers(1, 130))
+    case = packed(name, m, n, k, a_dtype, scale_a, draw(st.sampled_from(["float32", BF16])))
+    space = hopper.space(recognize(case.func), HOPPER)
+    config = space[draw(st.integers(0, 2**20)) % len(space)] if draw(st.booleans()) else None
+    return case, schedule_matmul(case.func, HOPPER, config).mod
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("m", [1, 100, 5000])
-@pytest.mark.parametrize("a_dtype", [BF16, "float16"])
-@pytest.mark.parametrize("name", FORMATS)
-def test_the_heuristic_serves_every_format(name, a_dtype, m, tmp_path):
-    func = packed(name, m, 1000, 1040, a_dtype, out_dtype=BF16).func
-    assert_is_one_sound_kernel(tir.scheduled(func, HOPPER), tmp_path)
+@settings(max_examples=60)
+@given(problems())
+def test_any_format_shape_and_config_assembles(tmp_path, problem):
+    assert_is_one_sound_kernel(problem[1], tmp_path)
+
+
+@pytest.mark.gpu.with_args(Feature.WGMMA)
+@settings(max_examples=40)
+@given(problems())
+def test_any_format_shape_and_config_is_exact_on_the_gpu(problem):
+    assert_is_exact(tvm_fp8.compile(problem[1]), problem[0], tvm.cuda())
 
 
 @pytest.mark.parametrize("rows, family", [(64, WarpConfig), (128, TileConfig)])

@@ -152,12 +152,14 @@ def lower_copies(kernel: Kernel) -> Kernel:
             if share > 1 or not itemsize(old.dtype):
                 shape = [*old.shape[:-2], old.shape[-2] // share, old.shape[-1]]
                 resized[old] = shared(old.name, shape, old.dtype if itemsize(old.dtype) else "uint8")
-            return in_role(LOAD, *_load_operand(kernel, nest, box, layouts[old], share, analyzer))
+            return in_role(
+                LOAD, *_load_operand(kernel, nest, box, layouts[old], matrix_shape(nest), share, analyzer)
+            )
+        whole = [*map(int, old.shape[-2:])]  # TVM cuts a copy short where the tensor is smaller than the tile
         if loop.loop_var not in each_k_tile:
             if old not in in_k_loop and itemsize(old.dtype) and (box := _whole_box(nest, analyzer)):
-                shape = [*map(int, old.shape[-2:])]  # the whole tile, even where the tensor is smaller
                 layouts[old] = _layout_for_threads(old, box)
-                return in_role(PRELOAD, *_load_matrix(nest, box, layouts[old], shape, bits(old.dtype)))
+                return in_role(PRELOAD, *_load_matrix(nest, box, layouts[old], whole, bits(old.dtype)))
             return _fetch(kernel, nest, asynchronous=False)
         if old in decoded and (box := _whole_box(nest, analyzer)):
             layouts[old] = _layout_for_threads(old, box)
@@ -165,7 +167,7 @@ def lower_copies(kernel: Kernel) -> Kernel:
                 resized[old] = shared(old.name, [*old.shape[:-1], old.shape[-1] // each], "uint32")
                 places[old] = lambda indices: [*indices[:-1], indices[-1] // each]
                 in_words.add(old)
-            return in_role(LOAD, *_load_operand(kernel, nest, box, layouts[old], 1, analyzer))
+            return in_role(LOAD, *_load_operand(kernel, nest, box, layouts[old], whole, 1, analyzer))
         # What a copy's own guards skip is undefined, so the engine may fill that too.
         box = source_box(replace(nest, guards=()), 1, analyzer)
         if box is None or not _has_few_rows(nest, box, analyzer):
@@ -211,11 +213,10 @@ def _whole_box(nest: Nest, analyzer: Any) -> Box | None:
 
 
 def _load_operand(
-    kernel: Kernel, nest: Nest, box: Box, layout: SharedLayout, share: int, analyzer: Any
+    kernel: Kernel, nest: Nest, box: Box, layout: SharedLayout, shape: list[int], share: int, analyzer: Any
 ) -> list[Stmt]:
     """What all blocks of the cluster need, each fetches a part of."""
-    rows, columns = matrix_shape(nest)
-    *leading, top, left = box.corner
+    (rows, columns), (*leading, top, left) = shape, box.corner
     size = bits(nest.buffer.dtype) if kernel.copies_densely else 8 * unpacked_size(nest.buffer.dtype)
     if share > 1:
         rows //= share
