@@ -78,7 +78,7 @@ def test_launches_rotate_over_more_than_the_cache_holds(nbytes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("suite", ["gemm", "grouped", "swiglu", "quantize", "reduce"])
+@pytest.mark.parametrize("suite", ["gemm", "grouped", "swiglu", "quantize", "reduce", "weights"])
 def test_each_torch_suite_runs(capsys, suite):
     pytest.importorskip("torch")
     assert cli.main(f"bench {suite} --shape 64x512x512 --no-peers".split()) == 0

@@ -19,6 +19,7 @@ SUITES = (
     "gemm",
     "dtypes",
     "epilogue",
+    "weights",
     "grouped",
     "swiglu",
     "quantize",
