@@ -61,16 +61,20 @@ def test_nvfp4(place, k):
 
 
 @in_each_library
-@pytest.mark.parametrize("size, k", [(128, 200), (64, 256), (32, 200)])
-def test_int4(place, size, k):
-    x = sample((40, k))
+@pytest.mark.parametrize(
+    "size, k, dtype", [(128, 200, "bfloat16"), (64, 256, "float16"), (32, 200, "float32")]
+)
+def test_int4(place, size, k, dtype):
+    x = sample((40, k)).astype(dtype)
     q, scale = tvm_fp8.quantize(place.put(x), "int4", block=(1, size))
+    x = x.astype("float32")
     maxima = block_maxima(x, size)
     scales = np.where(maxima == 0, 1, maxima / np.float32(7)).astype("float32")
     codes = np.rint(x / spread(scales, size, x)).astype("int8")
     np.testing.assert_array_equal(place.get(scale), scales)
     same_bits(place, q, codes.astype("int4"))
-    np.testing.assert_array_equal(place.get(tvm_fp8.dequantize(q, scale)), codes * spread(scales, size, x))
+    back = place.get(tvm_fp8.dequantize(q, scale, out_dtype=dtype))
+    np.testing.assert_array_equal(back, (codes * spread(scales, size, x)).astype(dtype))
 
 
 @on_each_device

@@ -11,7 +11,7 @@ from tvm import tirx
 from ..hardware.formats import E4M3, FORMATS, Specials
 from ..ir import Buffer, Expr, Stmt, all_of, cast, ceil_div, when
 from ..ir.blocks import make_nest, with_nests
-from ..legalize.values import from_bits, is_number, let, to_bits
+from ..legalize.values import from_bits, is_number, to_bits
 from ..schedule.blockwise import AMAX, ELEMENTS, RESULT
 from .weights import CODES
 
@@ -141,10 +141,7 @@ class Quantizer:
         x = element.astype("float32")
         ratio = x * (1 / scale) if by_reciprocal else x / scale
         if self.spec.narrow not in FORMATS:  # an integer cannot be NaN, and it may not be made from one
-            whole = let(
-                ratio, lambda y: tirx.Select(is_number(y), tirx.nearbyint(y), cast("float32", _INT4_MAX))
-            )
-            code = whole.astype("int32")
+            code = tirx.Select(is_number(scale), tirx.nearbyint(ratio), float(_INT4_MAX)).astype("int32")
             return (code & 15 if self.spec.spread else code).astype(_stored(self.spec))
         code = ratio.astype(self.spec.narrow)
         return to_bits(code) if self.spec.spread else code
