@@ -146,13 +146,27 @@ class _Packer:
             return self.widened(dtype, values)
         if (found := self.integers(dtype, values, 0)) is not None:
             return found
-        if source in _FP8_PAIRS and self.converts:
-            codes = convert("uint16", self.fields(values, 8).expr())
-            halves = _ptx(f"cvt.rn.f16x2.{_FP8_PAIRS[source]}", "uint32", codes)
+        if source in _FP8_PAIRS:
+            halves = self.as_halves(values)
             if dtype == "float16":
                 return halves
             values = [from_bits("float16", convert("uint16", halves >> _u32(at))) for at in (0, 16)]
         return _ptx(f"cvt.rn.{_PAIRS[dtype]}.f32", "uint32", *[convert("float32", x) for x in values[::-1]])
+
+    def as_halves(self, pair: list[Expr]) -> Expr:
+        """Two values of FP8 as float16."""
+        source = dtype_of(pair[0])
+        if self.converts:
+            codes = convert("uint16", self.fields(pair, 8).expr())
+            return _ptx(f"cvt.rn.f16x2.{_FP8_PAIRS[source]}", "uint32", codes)
+        high = self.fields(pair, 16).moved(8).expr()
+        if source == E5M2.dtype:  # float16 cut short
+            return high
+        # One bit further down, a code reads as a float16 that is 2^8 too small, subnormals included.
+        # Only NaN's carries when one is added, and that carry completes float16's exponent of all ones.
+        size, signs = high & _u32(0x7F007F00), _u32(0x80008000)
+        small = high & signs | (size | size + _u32(0x01000100) & signs) >> _u32(1)
+        return _product("float16", small, _pair("float16", 2.0**8))
 
     def narrowed(self, dtype: str, pair: list[Expr]) -> Expr:
         """Two values as 16 bits of FP8."""
