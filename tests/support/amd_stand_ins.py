@@ -48,6 +48,14 @@ def stand_ins(arch):
             return lambda wave: None
         if name == "llvm.fmuladd":
             return lambda wave: operands[0](wave) * operands[1](wave) + operands[2](wave)
+        if name == "llvm.exp":
+            return lambda wave: np.exp(operands[0](wave))
+        if name == "llvm.amdgcn.fmed3":
+            return lambda wave: np.median(np.broadcast_arrays(*[x(wave) for x in operands]), 0)
+        if pair := re.fullmatch(r"llvm\.amdgcn\.cvt\.pk\.(?:f32\.(\w+)|(\w+)\.f32)", name):
+            assert int(call.args[-1]) == 0  # the low half of the word
+            convert = _widen if pair[1] else _narrow
+            return lambda wave: convert(formats[pair[1] or pair[2]], *[x(wave) for x in operands[:-1]])
         if name == "llvm.amdgcn.mfma.scale.f32.16x16x128.f8f6f4":
             return lambda wave: _multiply_scaled(wave, *[operand(wave) for operand in operands])
         matrix = re.fullmatch(r"llvm\.amdgcn\.(wmma|mfma)\.f32\.([\dx]+)\.?([a-z]\w+)(?:\.1k|\.(\w+))?", name)
@@ -60,6 +68,15 @@ def stand_ins(arch):
         )
 
     return make
+
+
+def _widen(dtype, word):
+    return np.ascontiguousarray(word).view(dtype)[:, :2].astype("float32")
+
+
+def _narrow(dtype, first, second, old):
+    codes = np.hstack(np.broadcast_arrays(first, second)).astype(dtype)
+    return old & ~0xFFFF | np.ascontiguousarray(codes).view(np.uint16)
 
 
 def _multiply_scaled(wave, a, b, c, a_format, b_format, a_byte, a_scales, b_byte, b_scales):

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from tests.support import packed_ptx
 from tests.support.simt import POISON, Pointer
 from tvm_fp8 import ir
 
@@ -23,7 +24,8 @@ def stand_ins(call, compiler):
     name = words[0] if name in ("func_call", "call_pure_extern") else name
     values = [compiler.expression(arg) for arg in operands]
     writers = [compiler.writer(arg) if isinstance(arg, ir.Load) else None for arg in operands]
-    (function,) = [f for pattern, f in _INSTRUCTIONS.items() if re.fullmatch(pattern, name)]
+    function = next((f for pattern, f in _INSTRUCTIONS.items() if re.fullmatch(pattern, name)), None)
+    assert function, f"no stand-in for {name}"
     return lambda warp: function(warp, words, [value(warp) for value in values], writers)
 
 
@@ -174,6 +176,11 @@ _INSTRUCTIONS = {
     "wgmma_(fence|commit|wait).*|fp8_pin_sum": lambda *_: None,
     "fence.*": lambda group, *_: group.state.update(fenced=True),
     "__byte_perm": _permute,
+    "fp8_ptx_.*": lambda _warp, words, operands, _: packed_ptx.evaluate(words[0], operands),
+    "tvm_fp8_e4m3x2_from_floats": lambda _warp, _words, operands, _: packed_ptx.evaluate(
+        "cvt_rn_satfinite_e4m3x2_f32", operands[::-1]
+    ),
+    "expf": lambda _warp, _words, operands, _: np.exp(operands[0]),
     "fp8_widen_e4m3": _converter("float8_e4m3fn", slice(0, 2), "float16"),
     "fp8_widen_e4m3_high": _converter("float8_e4m3fn", slice(1, 4, 2), "float16"),
     "fp8_widen_to_bf16": _converter("float16", slice(0, 2), "bfloat16"),

@@ -1,6 +1,6 @@
 """Which warp-level instruction and which tiles suit a matmul."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby, product
 from math import prod
 
@@ -13,10 +13,13 @@ from ..codegen.warp import vendor
 from ..errors import Error
 from ..hardware.targets import architecture, multiprocessors
 from ..ir import Load, bits, ceil_div, dtype_of, only_clips, static, unpacked_size, uses, zero_filled
-from ..match.matmul import PROMOTION, Matmul
-from ..tensor_intrin.instruction import MatrixInstruction, Operand
+from ..match.decode import SPAN
+from ..match.epilogue import QUANTIZER_BLOCK
+from ..match.matmul import PROMOTION, Matmul, Operand
+from ..tensor_intrin.instruction import MatrixInstruction
+from ..tensor_intrin.instruction import Operand as Fragment
 from ..tensor_intrin.warp import SATURATING, WARP_ROWS
-from . import warp
+from . import warp, warp_quantizer
 from .family import Family
 from .warp import WarpConfig
 
@@ -28,6 +31,7 @@ _MOST_HELD = 48  # registers that may carry a stage, where copies are not asynch
 _MOST_LIVE = (
     176  # registers for all three: sums, a stage, and one step's operands. Waves of 64 have twice that
 )
+_MOST_DECODING = 136  # registers for the sums and the words that a decode reads in one stage
 _MOST_PRODUCTS = 128  # matrix instructions in the unrolled loop: more only make compilation slow
 _REGISTER = 4  # bytes
 
@@ -37,6 +41,8 @@ _SHARED_BYTES_A_CYCLE = 128
 _L2_BYTES_A_CYCLE = 40
 _DRAM_BYTES_A_CYCLE = 13
 _LATENCY = 1800  # of a stage's copy
+_LAUNCH = 6000  # of a further kernel
+_UNFUSED = 1.1  # where the model can hardly tell them apart, one kernel with no workspace is better
 _STAGE_OVERHEAD = 120  # of its barrier, and of the first loads after it
 _REGISTER_FILE = 64 * 1024
 _OTHER_REGISTERS = 80
@@ -44,6 +50,7 @@ _RESERVED_BYTES = 1024  # of shared memory, by each block
 _SCHEDULERS = 4  # fewer warps than these leave tensor cores idle
 _STEPS_A_CYCLE = 0.35  # instructions of one warp, which mostly wait for each other
 _STEPS_A_WORD = {"": 0.25, "float16": 4, "bfloat16": 10}  # to load a word, by what it is widened to
+_STEPS_TO_COMPUTE_A_WORD = 8  # of a register, from fewer bits
 _STEPS_TO_COPY_A_WORD = 0.75
 _IMPERFECT_OVERLAP = 0.15
 
@@ -60,7 +67,7 @@ def instructions(matmul: Matmul, target: Target) -> list[MatrixInstruction]:
 
 def _takes_scales(matmul: Matmul, row: MatrixInstruction) -> bool:
     """Whether each block's sums are multiplied by just one scale of each operand, of the row's type."""
-    if matmul.scale_block != row.block or not (matmul.a.in_place and matmul.b.in_place):
+    if matmul.scale_block != row.block or not all(map(warp.lies_in_rows, (matmul.a, matmul.b))):
         return False
     total, factors, analyzer = matmul.total, multiplied(matmul.scaled_term), tvm.sym.Analyzer()
     for axis in total.block.iter_vars:
@@ -100,8 +107,7 @@ def _configs(matmul: Matmul, target: Target) -> Iterator[WarpConfig]:
     for at, row in sorted(enumerate(instructions(matmul, target)), key=lambda pair: not pair[1].scales):
         heights = [side for side in _SIDES if side < 2 * max(matmul.rows, row.shape.m)]
         widths = [side for side in _SIDES if side < 2 * max(matmul.columns, row.shape.n, _SIDES[0])]
-        depths = (matmul.scale_block,) if matmul.scale_block and not row.scales else _DEPTHS
-        choices = product(heights, widths, depths, _WARPS, _stages(target))
+        choices = product(heights, widths, _depths(matmul, row), _WARPS, _stages(target))
         for rows, columns, depth, warps, stages in choices if row.modifier != SATURATING else ():
             config = WarpConfig(rows, columns, depth, *warps, stages, at)
             worthwhile = _products(config, row) <= _MOST_PRODUCTS and not _spills(matmul, config, row, target)
@@ -118,7 +124,9 @@ def apply(sch: s_tir.Schedule, matmul: Matmul, config: WarpConfig, target: Targe
         )
     if reason := _misfit(matmul, config, rows[config.instruction], target):
         raise Error(f"{config} does not fit: {reason}")
-    warp.apply(sch, matmul, config, rows[config.instruction], vendor(architecture(target)))
+    row = rows[config.instruction]
+    scheduler = warp.Scheduler(sch, matmul, config, row, vendor(architecture(target)))
+    scheduler.run(_is_whole(matmul, config, row, target))
 
 
 def why_unfit(matmul: Matmul, config: WarpConfig, target: Target) -> str | None:
@@ -138,20 +146,61 @@ def _stages(target: Target) -> tuple[int, ...]:
     return (2, 3, 4, 6) if vendor(architecture(target)).copies_asynchronously else (2,)
 
 
-def _stage_bytes(config: WarpConfig, row: MatrixInstruction) -> int:
-    scales = (config.rows + config.columns) / row.block if row.scales else 0
-    return int((config.rows * _size(row, row.a) + config.columns * _size(row, row.b) + scales) * config.depth)
+def _decodes(matmul: Matmul) -> bool:
+    """Not if an operand is only widened, which a row of the table does."""
+    return bool(matmul.a.decode or matmul.b.decode)
 
 
-def _size(row: MatrixInstruction, operand: Operand) -> float:
+def _depths(matmul: Matmul, row: MatrixInstruction) -> Sequence[int]:
+    if _decodes(matmul) and SPAN % (matmul.scale_block or SPAN) == 0:
+        return [depth for depth in _DEPTHS if depth % SPAN == 0]  # a packed weight comes in whole spans
+    return (matmul.scale_block,) if matmul.scale_block and not row.scales else _DEPTHS
+
+
+def _stage_bytes(matmul: Matmul, config: WarpConfig, row: MatrixInstruction) -> int:
+    size = (config.rows * _size(matmul.a, row) + config.columns * _size(matmul.b, row)) * config.depth
+    if matmul.scale_block and (row.scales or _decodes(matmul)):  # the scales travel with the operands
+        scales = [x for x in matmul.vectors if x.each_block and x.axis is not None]
+        each = sum((config.rows, config.columns)[x.axis or 0] for x in scales) * (
+            1 if row.scales else _REGISTER
+        )
+        size += each * config.depth // matmul.scale_block
+    return int(size)
+
+
+def _size(operand: Operand, row: MatrixInstruction) -> float:
     """The bytes of a value in shared memory."""
-    return bits(operand.dtype) / 8 if warp.stays_packed(row, operand) else unpacked_size(operand.dtype)
+    if operand.decode:  # it is copied in whole words
+        return sum(ceil_div(size, _REGISTER) * _REGISTER for size in operand.decode.streams) / SPAN
+    return bits(operand.dtype) / 8 if warp.is_computed(operand, row) else unpacked_size(operand.dtype)
+
+
+def _steps(operand: Operand, fragment: Fragment, row: MatrixInstruction) -> float:
+    """For each byte of shared memory, the instructions that bring a word of them to registers."""
+    if not warp.is_computed(operand, row) or fragment.packed:
+        return _STEPS_A_WORD[fragment.widened_to]
+    return _STEPS_TO_COMPUTE_A_WORD * unpacked_size(fragment.register_dtype) / _size(operand, row)
 
 
 def _sums(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: Target) -> int:
     """A thread's accumulators."""
     threads = config.warps * architecture(target).warp_size
     return config.rows * config.columns // threads * (1 + warp.promotes(matmul, row))
+
+
+def _is_whole(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: Target) -> bool:
+    """Whether there is a gate or a quantizer, and room for it. Otherwise they become kernels of their own."""
+    epilogue, arch = matmul.epilogue, architecture(target)
+    memory = config.stages * _stage_bytes(matmul, config, row) + warp_quantizer.shared_bytes(
+        epilogue, config.rows
+    )
+    waiting = (matmul.parts - 1) * config.rows * config.columns // (config.warps * arch.warp_size)
+    return (
+        bool(epilogue.gate or epilogue.amax)
+        and (config.columns == QUANTIZER_BLOCK or not epilogue.amax)
+        and memory <= arch.shared_memory
+        and _sums(matmul, config, row, target) + waiting <= _MOST_SUMS
+    )
 
 
 def _misfit(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: Target) -> str | None:
@@ -168,15 +217,17 @@ def _misfit(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: 
         return "it needs at least two stages"
     if row.scales and (config.depth % (_REGISTER * row.block) or matmul.depth % config.depth):
         return f"a stage must be a multiple of {_REGISTER * row.block} deep that divides K"
-    if matmul.scale_block and not row.scales and config.depth != matmul.scale_block:
-        return f"a stage must be one block of scales, {matmul.scale_block} deep"
-    if warp.promotes(matmul, row) and config.depth > (matmul.scale_block or PROMOTION):
+    if matmul.scale_block and (config.depth % matmul.scale_block or matmul.scale_block % row.block):
+        return (
+            f"a stage must be whole blocks of scales, {matmul.scale_block} deep, and each whole instructions"
+        )
+    if warp.promotes(matmul, row) and not matmul.scale_block and config.depth > PROMOTION:
         return f"precise sums are promoted once a stage, which may be {PROMOTION} deep at most"
-    if config.stages * _stage_bytes(config, row) > arch.shared_memory:
+    if config.stages * _stage_bytes(matmul, config, row) > arch.shared_memory:
         return f"its stages exceed the {arch.shared_memory} bytes of shared memory that {arch.name} has"
     if config.warps * arch.warp_size > vendor(arch).most_threads:
         return f"a block can have {vendor(arch).most_threads} threads"
-    held = _stage_bytes(config, row) // (config.warps * arch.warp_size * _REGISTER)
+    held = _stage_bytes(matmul, config, row) // (config.warps * arch.warp_size * _REGISTER)
     too_much_held = held > _MOST_HELD and not vendor(arch).copies_asynchronously
     if _sums(matmul, config, row, target) > _MOST_SUMS or too_much_held:
         return "it needs too many registers: use more warps or a smaller tile"
@@ -184,16 +235,19 @@ def _misfit(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: 
 
 
 def _spills(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: Target) -> bool:
-    """Only where stages pass through registers."""
-    arch = architecture(target)
+    """Only where a stage, or a decode's part of one, waits in registers."""
+    arch, sums = architecture(target), _sums(matmul, config, row, target)
+    sides = {matmul.a: config.rows // config.warps_down, matmul.b: config.columns // config.warps_across}
+    reads = {x: side * config.depth * _size(x, row) for x, side in sides.items()}  # a warp's bytes in a stage
+    register = arch.warp_size * _REGISTER
     if vendor(arch).copies_asynchronously:
-        return False
-    sides = config.rows // config.warps_down + config.columns // config.warps_across
-    live = _stage_bytes(config, row) // config.warps + sides * row.shape.k * _size(row, row.a)
-    return (
-        _sums(matmul, config, row, target) + live // (arch.warp_size * _REGISTER)
-        > _MOST_LIVE * arch.warp_size // 32
+        return any(x.decode and sums + size / register > _MOST_DECODING for x, size in reads.items())
+    step = sum(sides.values()) * row.shape.k * bits(row.a.dtype) / 8
+    # LLVM hides a decode behind the loads of the whole stage.
+    live = _stage_bytes(matmul, config, row) // config.warps + (
+        sum(reads.values()) if _decodes(matmul) else step
     )
+    return sums + live // register > _MOST_LIVE * arch.warp_size // 32
 
 
 def _products(config: WarpConfig, row: MatrixInstruction) -> int:
@@ -204,33 +258,46 @@ def _products(config: WarpConfig, row: MatrixInstruction) -> int:
 def _cost(matmul: Matmul, config: WarpConfig, row: MatrixInstruction, target: Target) -> float:
     """The time of the busiest multiprocessor. A last round of few blocks hides little latency."""
     arch, units = architecture(target), multiprocessors(target)
-    down = ceil_div(max(matmul.rows, 1), config.rows)
-    blocks = max(matmul.batches * down * ceil_div(matmul.columns, config.columns), 1)
+    down, whole = ceil_div(max(matmul.rows, 1), config.rows), _is_whole(matmul, config, row, target)
+    parts = matmul.parts if whole else 1  # that one block sums
+    blocks = max(matmul.batches // parts * down * ceil_div(matmul.columns, config.columns), 1)
     registers = (_sums(matmul, config, row, target) + _OTHER_REGISTERS) * config.warps * arch.warp_size
-    memory = config.stages * _stage_bytes(config, row) + _RESERVED_BYTES
+    registers += (parts - 1) * config.rows * config.columns
+    memory = config.stages * _stage_bytes(matmul, config, row) + _RESERVED_BYTES
+    memory += warp_quantizer.shared_bytes(matmul.epilogue, config.rows) if whole else 0
     resident = max(min((arch.shared_memory + _RESERVED_BYTES) // memory, _REGISTER_FILE // registers), 1)
     share = ceil_div(blocks, units)
     # The part of B that comes from DRAM, whose bandwidth idle multiprocessors leave to the others.
     fresh = blocks / (units * share) / down
     rounds, rest = divmod(share, resident)
-    return sum(
+    cost = parts * sum(
         count * together * _block_cost(matmul, config, row, arch.warp_size, together, fresh)
         for count, together in ((rounds, resident), (1, rest))
         if count and together
     )
+    if whole or not (matmul.epilogue.gate or matmul.epilogue.amax):
+        return cost
+    traffic = 2 * _REGISTER * matmul.batches * matmul.rows * matmul.columns  # the sums go to memory and back
+    return _UNFUSED * (cost + _LAUNCH + traffic / (units * _DRAM_BYTES_A_CYCLE))
 
 
 def _block_cost(
     matmul: Matmul, config: WarpConfig, row: MatrixInstruction, lanes: int, resident: int, fresh: float
 ) -> float:
     """One of `resident` blocks that run together: each stage waits for its slowest resource."""
-    stage, warps = _stage_bytes(config, row), resident * config.warps
-    # Each warp loads, and perhaps widens, all that it multiplies.
+    stage, warps = _stage_bytes(matmul, config, row), resident * config.warps
+    # Each warp loads, and perhaps widens or decodes, all that it multiplies.
     reads = (
-        (row.a, config.rows * config.depth * config.warps_across * _size(row, row.a)),
-        (row.b, config.columns * config.depth * config.warps_down * _size(row, row.b)),
+        (
+            _steps(matmul.a, row.a, row),
+            config.rows * config.depth * config.warps_across * _size(matmul.a, row),
+        ),
+        (
+            _steps(matmul.b, row.b, row),
+            config.columns * config.depth * config.warps_down * _size(matmul.b, row),
+        ),
     )
-    per_word = sum(size * _STEPS_A_WORD[x.widened_to] for x, size in reads) + stage * _STEPS_TO_COPY_A_WORD
+    per_word = sum(size * each for each, size in reads) + stage * _STEPS_TO_COPY_A_WORD
     steps = per_word / (lanes * _REGISTER) + _products(config, row) * config.warps
     products = config.rows * config.columns * config.depth * unpacked_size(row.a.register_dtype)
     limits = (
@@ -238,7 +305,7 @@ def _block_cost(
         steps / min(warps * _STEPS_A_CYCLE, _SCHEDULERS),
         (stage + sum(size for _, size in reads)) / _SHARED_BYTES_A_CYCLE,
         stage / _L2_BYTES_A_CYCLE,
-        fresh * config.columns * _size(row, row.b) * config.depth / _DRAM_BYTES_A_CYCLE,
+        fresh * config.columns * _size(matmul.b, row) * config.depth / _DRAM_BYTES_A_CYCLE,
         _LATENCY / (resident * (config.stages - 1)),
     )
     each = max(limits) + _IMPERFECT_OVERLAP * sum(limits) + _STAGE_OVERHEAD / resident

@@ -18,6 +18,7 @@ from .ops import MMA_SYNC
 # Loop annotations.
 LANES = "fp8.lanes"  # on a two-deep nest over fragments: the name of the instruction whose layout they have
 BLOCK_COPY = "fp8.block_copy"  # on a two-deep nest that all threads share, from global to shared memory
+THREADS = "fp8.threads"  # on any loop whose iterations are independent: all threads share them out
 RING = "fp8.ring"  # on a loop that starts with such copies: the number of stages that they go through
 
 SHARED_SCOPES = ("shared", "shared.dyn")

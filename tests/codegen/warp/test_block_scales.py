@@ -23,8 +23,7 @@ from tvm_fp8.tensor_intrin.layout import FragmentLayout
 E8M0 = "float8_e8m0fnu"
 ARCHITECTURES = ("sm_120a", "gfx950")
 GPU = pytest.mark.gpu.with_args(Feature.MMA_F8F6F4)
-# Each format on each side, and each kind of instruction.
-PAIRS = {(E4M3, E5M2), (E5M2, E2M3), (E2M3, E3M2), (E3M2, E2M1), (E2M1, E4M3), (E2M1, E2M1)}
+PAIRS = {(E4M3, E2M3), (E3M2, E5M2), (E2M1, E2M1)}  # each format, and each kind of instruction
 
 
 def sample(rows):

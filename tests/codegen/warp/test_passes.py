@@ -38,6 +38,9 @@ def test_a_step_on_one_kernel(step, monkeypatch):
     if step in (warp.fold_scales, warp.stage_inputs):
         func = gemm_func(GemmSpec(8, 256, scale_a="1x32", scale_b="1x32", m=16))
         build(schedule_matmul(func, "sm_120a", WarpConfig(16, 8, 128, 1, 1, 2, 4)).mod, "sm_120a")
+    elif step is warp.share_loops:
+        func = gemm_func(GemmSpec(256, 64, out_dtype="float8_e4m3fn", swiglu=True))
+        build(schedule_matmul(func, "sm_89", WarpConfig(16, 128, 64, 1, 2, 2)).mod, "sm_89")
     else:
         build(by_hand("mma_m16n8k32_s8_s8", (1, 1, 2))[0] if step is warp.place_barriers else tiled())
     if step is warp.verify:

@@ -8,6 +8,7 @@ from tvm import tirx
 from ... import ir
 from ...errors import Error
 from ...hardware.targets import Architecture, architecture
+from ...legalize.compute import legalize_compute
 from .amd import Amd, complete_barriers
 from .barriers import place_barriers
 from .fragments import distribute_fragments
@@ -19,12 +20,14 @@ from .ring import pipeline_copies
 from .scales import fold_scales
 from .staging import stage_inputs
 from .swizzle import mark_operands, swizzle_operands
-from .verify import check_architecture, launch_lanes, verify
+from .threads import share_loops
+from .verify import check_architecture, computed_operands, launch_lanes, verify
 
 __all__ = ["complete_barriers", "join_ramps", "lower_warp_tiles", "settle_grids", "vendor"]
 
 _VENDORS: dict[str, Callable[[Architecture], Vendor]] = {"cuda": Nvidia, "rocm": Amd}
 _STEPS = (
+    share_loops,
     fold_scales,
     stage_inputs,
     verify,
@@ -69,4 +72,5 @@ def lower_warp_tiles(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFunc
             )
         return map_children(stmt, lower)
 
-    return func.with_body(lower(func.body))
+    lowered = func.with_body(lower(func.body))
+    return legalize_compute(lowered) if computed_operands(func.body) else lowered  # packing makes new casts

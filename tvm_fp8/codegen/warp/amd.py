@@ -7,7 +7,8 @@ from tvm import tirx
 
 from ...hardware.formats import E2M1, E2M3, E3M2, E4M3, E5M2, FORMATS
 from ...hardware.targets import Architecture, Feature, architecture
-from ...ir import Expr, Stmt, bits, op_name, seq
+from ...ir import Expr, Stmt, bits, dtype_of, op_name, rewrite, seq
+from ...legalize.values import bare, from_bits, to_bits
 from ...tensor_intrin.instruction import MatrixInstruction, Operand
 from .kernel import Place, Run, load_runs, map_children
 from .registers import pack
@@ -40,6 +41,15 @@ def _operand_type(row: MatrixInstruction, words: int) -> str:
     return f"{'float16' if row.a.dtype == 'float16' else 'int16'}x{2 * words}"
 
 
+def _without_rounding(cast: Any) -> Expr:
+    """Rounding to bfloat16 takes several instructions, and what came from a byte needs none."""
+    wide = bare(cast.value)
+    if dtype_of(cast) != "bfloat16" or dtype_of(wide) != "float32" or not isinstance(wide, tirx.Cast):
+        return cast
+    exact = bits(dtype_of(wide.value)) <= 8
+    return from_bits("bfloat16", (to_bits(wide) >> 16).astype("uint16")) if exact else cast
+
+
 @dataclass(frozen=True)
 class Amd:
     arch: Architecture
@@ -51,8 +61,8 @@ class Amd:
     def load(self, operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
         return load_runs(operand, tile, runs, lane)
 
-    def pack(self, operand: Operand, values: list[Expr]) -> list[Expr]:
-        return pack(values, bits(operand.dtype))
+    def pack(self, operand: Operand, values: list[Expr], analyzer: Any) -> list[Expr]:
+        return pack([rewrite(x, tirx.Cast, _without_rounding) for x in values], bits(operand.dtype))
 
     def multiply(
         self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place], *scales: Place

@@ -76,17 +76,20 @@ def distribute_fragments(kernel: Kernel) -> Stmt:
 
 def _unroll_computed(body: Stmt) -> Stmt:
     """The steps of K then shift by constants, and can share the words that they read."""
-    computed = set(computed_operands(body))
+    fragments = {Nest.of(x).store.buffer for x in computed_operands(body)}
 
-    def visit(stmt: Stmt) -> Stmt:
-        unrolled = isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.UNROLLED
-        if not (unrolled and computed.intersection(parts := ir.statements(stmt.body))):
-            return map_children(stmt, visit) if computed.intersection(ir.find(stmt, tirx.For)) else stmt
+    def computes(stmt: Stmt) -> bool:
+        return annotated(stmt, LANES) and Nest.of(stmt).store.buffer in fragments
+
+    def unroll(stmt: Any) -> Stmt:
+        parts = ir.statements(stmt.body)
+        if stmt.kind != tirx.ForKind.UNROLLED or not any(map(computes, parts)):
+            return stmt
         step = ir.seq(*[x for x in parts if not isinstance(x, tirx.AllocBuffer)])
         steps = [ir.substitute(step, {stmt.loop_var: stmt.min + at}) for at in range(int(stmt.extent))]
         return ir.seq(*[x for x in parts if isinstance(x, tirx.AllocBuffer)], *steps)
 
-    return visit(body)
+    return ir.rewrite(body, tirx.For, unroll) if fragments else body
 
 
 class _Distributor:
@@ -228,32 +231,26 @@ class _Distributor:
     def compute(self, stmt: Stmt, reader: Reader) -> Stmt:
         """Each lane evaluates the elements that it holds."""
         row, nest = instruction_of(stmt), Nest.of(stmt)
-        fragment, sink = (
-            self.fragments[nest.store.buffer],
-            self.corner(nest.accesses[0], nest.outer, nest.inner),
-        )
+        fragment, variables = self.fragments[nest.store.buffer], (nest.outer.loop_var, nest.inner.loop_var)
         operand, layout = fragment.operand, fragment.layout
+        sink = self.corner(nest.accesses[0], nest.outer, nest.inner)
         (m, k), rows, columns = layout.shape, int(nest.outer.extent), int(nest.inner.extent)
         if sink is None or nest.guard is not None or rows % m or columns % k:
             raise refusal(stmt, f"an operand must be computed in whole {m}×{k} tiles: pad the matmul")
-        if operand.widened_to or any(x.buffer in self.fragments for x in nest.accesses[1:]):
-            raise refusal(stmt, f"{row.name} needs {nest.store.buffer.name} to be a copy from shared memory")
+        if any(x.buffer in self.fragments for x in nest.accesses[1:]):
+            raise refusal(stmt, f"{nest.store.buffer.name} is computed from a tile that other lanes hold")
         # If both operands have neighbours exchanged, as in memory, the sum is the same.
         exchange = operand.packed and all(FORMATS[x.dtype] in HIGH_FIRST for x in (row.a, row.b))
         (*lead, down, across), parts = self.tile(sink, stmt), []
         for i, j in product(range(rows // m), range(columns // k)):
             places = [layout.coordinate(self.kernel.lane, at ^ exchange) for at in range(layout.values)]
-            values = [
-                reader.value(
-                    ir.substitute(
-                        nest.store.value, {nest.outer.loop_var: i * m + r, nest.inner.loop_var: j * k + c}
-                    )
-                )
-                for r, c in places
-            ]
+            points = [dict(zip(variables, (i * m + r, j * k + c), strict=True)) for r, c in places]
+            values = [reader.value(ir.substitute(nest.store.value, point)) for point in points]
             parts += reader.take_loads()
             registers = fragment.of_tile((*lead, down + i, across + j))
-            parts += map(Place.store, registers, self.kernel.vendor.pack(operand, values))
+            parts += map(
+                Place.store, registers, self.kernel.vendor.pack(operand, values, self.kernel.analyzer)
+            )
         return ir.seq(*parts)
 
     def elementwise(self, row: MatrixInstruction, nest: Nest) -> Stmt:
@@ -306,17 +303,35 @@ class _Distributor:
         # Only the store is guarded. Under a branch each, the loads of a scale could be neither shared nor
         # overlapped.
         results = new_buffer((together,), str(sink.buffer.dtype), "results", "local")
+        wanted = None if guard is None else at(0, guard)
         if sink.buffer in self.fragments:
             cell = register(sink, group)
-            store = cell.store(_as(str(cell.buffer.dtype), results[0]))
+            staged = any(is_shared(x.buffer) for x in nest.accesses)  # LLVM would sink those into a branch
+            store = (_choose if staged else _store)(wanted, cell, _as(str(cell.buffer.dtype), results[0]))
         else:
-            store = Place.of(at(0, sink.load())).store(Place(results, (0,)).load(together), together)
+            store = _store(
+                wanted, Place.of(at(0, sink.load())), Place(results, (0,)).load(together), together
+            )
         body = ir.seq(
             tirx.AllocBuffer(results),
             *[Place(results, (step,)).store(value(step)) for step in range(together)],
-            ir.when(None if guard is None else at(0, guard), store),
+            store,
         )
         return loop(i, extents[0], loop(j, extents[1], loop(group, extents[2], body)))
+
+
+def _store(guard: Expr | None, place: Place, value: Expr, lanes: int = 1) -> Stmt:
+    return ir.when(guard, place.store(value, lanes))
+
+
+def _choose(guard: Expr | None, place: Place, value: Expr) -> Stmt:
+    """The same with no branch. TVM would make one of a `Select` between loads."""
+    if guard is None:
+        return place.store(value)
+    new, old = (tirx.Var(name, ir.dtype_of(value)) for name in ("updated", "kept"))
+    return ir.seq(
+        tirx.Bind(new, value), tirx.Bind(old, place.load()), place.store(tirx.Select(guard, new, old))
+    )
 
 
 def _as(dtype: str, value: Expr) -> Expr:

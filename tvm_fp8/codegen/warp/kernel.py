@@ -71,7 +71,7 @@ class Vendor(Protocol):
     def load(self, operand: Operand, tile: Place, runs: list[Run], lane: Expr) -> Stmt:
         """Shared memory to registers."""
 
-    def pack(self, operand: Operand, values: list[Expr]) -> list[Expr]:
+    def pack(self, operand: Operand, values: list[Expr], analyzer: Any) -> list[Expr]:
         """The registers that hold one lane's values of a tile."""
 
     def multiply(
@@ -198,13 +198,15 @@ class Kernel:
 
     def vectorizable(self, place: Place, guard: Expr | None, column: Any, lanes: int, extent: int) -> bool:
         """Whether each `lanes` steps of `column` reach one aligned piece of `place`, under one guard."""
-        if extent % lanes or len(place.buffer.strides) or not place.indices:
+        if extent % lanes or not place.indices:
             return False
         piece = self.variable("piece", max(extent // lanes, 2), column)
         step = self.variable("step", lanes, column)
-        offset = place.buffer.elem_offset
+        offset, strides = place.buffer.elem_offset, place.buffer.strides
         for axis, index in enumerate(place.indices):
-            offset = offset + index * prod(place.buffer.shape[axis + 1 :])
+            offset = offset + index * (
+                strides[axis] if len(strides) else prod(place.buffer.shape[axis + 1 :])
+            )
         start = self.analyzer.simplify(ir.substitute(offset, {column: piece * lanes + step}) - step)
         if ir.uses(start, step) or ir.uses(list(place.indices[:-1]), column):
             return False

@@ -7,14 +7,16 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from ... import ir
-from ...hardware.formats import SUB_BYTE
+from ...hardware.formats import FORMATS, SUB_BYTE
 from ...hardware.targets import Architecture, Feature
 from ...ir import Expr, Stmt
+from ...legalize.values import bare, convert
 from ...tensor_intrin import wgmma
 from ...tensor_intrin.instruction import MatrixInstruction, Operand, short_name
 from ...tensor_intrin.warp import SATURATING
+from ..cuda import lanes
 from . import containers
-from .kernel import Place, Run, load_runs, new_buffer
+from .kernel import WORD, Place, Run, load_runs, new_buffer
 from .registers import pack
 from .swizzle import layout_of
 from .verify import CORE_ROWS
@@ -80,10 +82,16 @@ class Nvidia:
         ]
         return ir.seq(tirx.AllocBuffer(words), _load_matrices(tile, narrow, lane), *wide)
 
-    def pack(self, operand: Operand, values: list[Expr]) -> list[Expr]:
-        if operand.dtype in SUB_BYTE and not operand.packed:
+    def pack(self, operand: Operand, values: list[Expr], analyzer: Any) -> list[Expr]:
+        if operand.packed:
+            return pack(values, ir.bits(operand.dtype))
+        if operand.dtype in SUB_BYTE:
             return pack(values, 8, containers.SHIFTS.get(operand.dtype, 0))
-        return pack(values, ir.bits(operand.dtype))
+        dtype = operand.register_dtype
+        run, values = WORD // ir.itemsize(dtype), [_as_written(convert(dtype, x)) for x in values]
+        if len(values) < run:
+            return pack(values, ir.bits(dtype))
+        return [lanes.packed(values[at : at + run], self.arch, analyzer) for at in range(0, len(values), run)]
 
     def multiply(
         self, row: MatrixInstruction, d: list[Place], a: list[Place], b: list[Place], *scales: Place
@@ -98,6 +106,23 @@ class Nvidia:
         saturate = ".satfinite" if row.modifier == SATURATING else ""
         text = f"mma.sync.aligned.{shape}.row.col{saturate}.{types}.{row.d.short_name}"
         return _ptx(text, *sums, *[place.load() for place in a + b], *sums)
+
+
+def _as_written(value: Expr) -> Expr:
+    """Without the float32 that legalization puts between two narrower types, and with padding outermost."""
+
+    def rule(cast: Any) -> Expr:
+        dtype, inner = ir.dtype_of(cast), bare(cast.value)
+        if isinstance(inner, tirx.Select):
+            return tirx.Select(
+                inner.condition,
+                *[_as_written(convert(dtype, x)) for x in (inner.true_value, inner.false_value)],
+            )
+        between = isinstance(inner, tirx.Cast) and ir.dtype_of(inner) == "float32"
+        exact = between and (ir.bits(ir.dtype_of(inner.value)) <= 16 or dtype in FORMATS)
+        return convert(dtype, bare(inner.value)) if exact and ir.bits(dtype) <= 16 else cast
+
+    return ir.rewrite(value, tirx.Cast, rule)
 
 
 def _load_matrices(tile: Place, runs: list[Run], lane: Expr) -> Stmt:

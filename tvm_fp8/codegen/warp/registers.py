@@ -53,16 +53,14 @@ class Reader:
 
     def _read(self, place: Place) -> Expr:
         buffer, (*lead, column), size = place.buffer, place.indices, width(place.buffer)
-        known = self.kernel.analyzer.modular_set(column)
-        count = gcd(int(known.coeff), int(buffer.shape[-1]), CHUNK // size)
-        if count == 1 or size > WORD or ir.bits(buffer.dtype) < 8:
+        if size > WORD or ir.bits(buffer.dtype) < 8:
             return place.load()
+        analyzer = self.kernel.analyzer
+        known = analyzer.modular_set(column)
+        count = gcd(int(known.coeff), int(buffer.shape[-1]), CHUNK // size)
         at, unit = int(known.base) % count, min(count * size, WORD)
-        first, words = (
-            Place(buffer, (*lead, self.kernel.analyzer.simplify(column - at))),
-            count * size // unit,
-        )
-        key = Key(first.load(count))
+        first, words = Place(buffer, (*lead, analyzer.simplify(column - at))), count * size // unit
+        key = tvm_ffi.StructuralKey(first.load(count))
         if key not in self.pieces:
             held = self.pieces[key] = new_buffer((words,), f"uint{8 * unit}", f"{buffer.name}_piece", "local")
             piece = reinterpret(vector(str(held.dtype), words), first.load(count))
@@ -70,19 +68,6 @@ class Reader:
         word, byte = divmod(at * size, unit)
         bits = self.pieces[key][word].astype("uint32") >> _u32(8 * byte)
         return from_bits(str(buffer.dtype), bits.astype(f"uint{8 * size}"))
-
-
-class Key:
-    """An expression, to be looked up by its structure."""
-
-    def __init__(self, expr: Expr) -> None:
-        self.expr = expr
-
-    def __hash__(self) -> int:
-        return int(tvm_ffi.structural_hash(self.expr))
-
-    def __eq__(self, other: Any) -> bool:
-        return bool(tvm_ffi.structural_equal(self.expr, other.expr))
 
 
 def pack(values: list[Expr], size: int, first: int = 0) -> list[Expr]:
@@ -96,12 +81,14 @@ def pack(values: list[Expr], size: int, first: int = 0) -> list[Expr]:
 
 def _word(fields: list[Field]) -> Expr:
     """Fields that come from one word, and move equally far, move together."""
-    masks: dict[tuple[Key, int], int] = {}
+    masks: dict[tuple[Any, int], int] = {}
     for source, shift, mask in fields:
-        masks[Key(source), shift] = masks.get((Key(source), shift), 0) | mask
+        masks[tvm_ffi.StructuralKey(source), shift] = (
+            masks.get((tvm_ffi.StructuralKey(source), shift), 0) | mask
+        )
     word = _u32(0)
     for (key, shift), mask in masks.items():
-        moved = key.expr << _u32(shift) if shift >= 0 else key.expr >> _u32(-shift)
+        moved = key.key << _u32(shift) if shift >= 0 else key.key >> _u32(-shift)
         part = moved if mask == _ALL else moved & _u32(mask)
         word = part if ir.is_zero(word) else word | part
     return word

@@ -11,7 +11,7 @@ from ...hardware.formats import FORMATS, SUB_BYTE
 from ...ir import Buffer, Expr, Stmt
 from ...legalize.packing import HIGH_FIRST
 from ...legalize.values import container, from_bits, to_bits
-from ...tensor_intrin.synchronous import BLOCK_COPY, RING
+from ...tensor_intrin.synchronous import BLOCK_COPY, LANES, RING
 from .kernel import WORD, Kernel, Nest, Place, annotated, loop, map_children, new_buffer, width
 from .verify import computed_operands, leaves
 
@@ -29,7 +29,8 @@ def stage_inputs(kernel: Kernel) -> Stmt:
             for row in T.serial(..., annotations={"fp8.block_copy": 1}):
             scales[row, block] = T.reinterpret("float8_e8m0fnu", scale_a_staged[...])
 
-    What is the same in every turn, or is indexed by data, as a table is, stays where it is.
+    The scales of the sums then come the same way. What is the same in every turn, or is indexed by data, as a
+    table is, stays where it is.
     """
 
     def visit(stmt: Stmt) -> Stmt:
@@ -48,12 +49,13 @@ class _Stager:
 
     def run(self) -> Stmt:
         new, computed = {}, set(computed_operands(self.ring))
-        for stmt, above in leaves(self.ring.body):
-            if stmt in computed:
-                self.within += [
-                    x.loop_var for x in (*above, *ir.find(stmt, tirx.For)) if isinstance(x, tirx.For)
-                ]
-                new[stmt] = Nest.of(stmt).with_value(self.value(Nest.of(stmt).store.value))
+        for stmt, above in leaves(self.ring.body) if computed else ():
+            if annotated(stmt, LANES):
+                nest = Nest.of(stmt)
+                loops = [x for x in (*above, nest.outer, nest.inner) if isinstance(x, tirx.For)]
+                self.within += [x.loop_var for x in loops]
+                value = nest.store.value
+                new[stmt] = nest.with_value(self.operand(value) if stmt in computed else self.scales(nest))
 
         def visit(stmt: Stmt) -> Stmt:
             return new[stmt] if stmt in new else map_children(stmt, visit)
@@ -61,7 +63,17 @@ class _Stager:
         views = [tirx.DeclBuffer(view, data=buffer.data) for buffer, view in self.views.items()]
         return ir.seq(*views, map_children(self.ring, lambda body: ir.seq(*self.copies, visit(body))))
 
-    def value(self, value: Expr) -> Expr:
+    def scales(self, nest: Nest) -> Expr:
+        """Beside the sums, only what is the same along a row or a column is small enough."""
+
+        def rule(load: Any) -> Expr:
+            return (
+                load if all(ir.uses(load, x.loop_var) for x in (nest.outer, nest.inner)) else self.load(load)
+            )
+
+        return ir.rewrite(nest.store.value, ir.Load, rule)
+
+    def operand(self, value: Expr) -> Expr:
         plain, guards = ir.zero_filled(value)
         if isinstance(plain, ir.Load) and (staged := self.load(plain)) is not plain:
             clips = [ir.only_clips(x, plain.source, plain.indices, self.kernel.analyzer) for x in guards]
