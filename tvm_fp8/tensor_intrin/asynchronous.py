@@ -21,7 +21,8 @@ def intrin_name(row: MatrixInstruction, swapped: bool) -> str:
 def make(row: MatrixInstruction, variant: str) -> tuple[tirx.PrimFunc, tirx.PrimFunc] | None:
     if row.b.memory != Memory.SHARED or variant not in ("", SWAPPED):
         return None
-    swapped, (m, n, k) = variant == SWAPPED, row.shape
+    # With scales it covers one block, and lowering joins the blocks of one instruction.
+    swapped, (m, n, _), k = variant == SWAPPED, row.shape, row.block
     rows, columns, a, b = (n, m, row.b, row.a) if swapped else (m, n, row.a, row.b)
 
     def function(implemented: bool) -> tirx.PrimFunc:

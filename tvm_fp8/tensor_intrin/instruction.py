@@ -42,7 +42,7 @@ class Operand:
     layout: FragmentLayout | None = None  # in registers; for tensor memory, once it is read into them
     widened_to: str = ""  # what it becomes on its way from memory to registers, if not `dtype`
     memory: Memory = Memory.REGISTERS
-    packed: bool = False  # FP6 or FP4 lies in its registers with no gaps, and not a value a byte
+    packed: bool = False  # FP6 or FP4 lies with no gaps, and not a value a byte
     # In shared memory:
     swizzles: tuple[int, ...] = ()  # the bytes that a row of its tile may have
     transposable: bool = False  # it may be MN-major as well as K-major
@@ -74,7 +74,8 @@ class MatrixInstruction:
     modifier: str = ""
     blocks: int = 1  # of a cluster, that run it together. The shape is one block's share
     truncates: bool = False  # it keeps fewer bits of a sum than `d` has, so precise sums are promoted
-    scales: tuple[Operand, ...] = ()  # of A and of B, as [rows, blocks of k], if it takes them in registers
+    scales: tuple[Operand, ...] = ()  # of A and of B, as [rows, blocks of k], if it applies them
+    scale_block: int = 0  # the extent of k that shares a scale, where those lie in tensor memory
 
     def __post_init__(self) -> None:
         m, n, k = self.shape
@@ -84,9 +85,9 @@ class MatrixInstruction:
 
     @property
     def block(self) -> int:
-        """The extent of k that shares a scale: all of it, if it takes none in registers."""
+        """The extent of k that shares a scale: all of it, if it takes none."""
         layout = self.scales[0].layout if self.scales else None
-        return self.shape.k // layout.shape[1] if layout else self.shape.k
+        return self.shape.k // layout.shape[1] if layout else self.scale_block or self.shape.k
 
     @property
     def name(self) -> str:

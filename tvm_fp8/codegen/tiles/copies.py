@@ -147,10 +147,13 @@ def lower_copies(kernel: Kernel) -> Kernel:
         if old in heights:
             box, share = source_box(nest, 2, analyzer), shares.get(old, 1)
             assert box is not None
-            layouts[old] = operand_layout(nest, box, heights[old] // share)
-            # The copy engine pads each 16 values of FP6 or FP4 to 16 bytes, as the tensor cores want them.
+            layouts[old], each = operand_layout(nest, box, heights[old] // share), 1
+            if kernel.copies_densely and not itemsize(old.dtype):
+                layouts[old], each = _layout_for_threads(old, box), 8 // bits(old.dtype)
+                places[old] = lambda indices: [*indices[:-1], indices[-1] // each]
+            # Otherwise the copy engine pads each 16 values of FP6 or FP4 to 16 bytes.
             if share > 1 or not itemsize(old.dtype):
-                shape = [*old.shape[:-2], old.shape[-2] // share, old.shape[-1]]
+                shape = [*old.shape[:-2], old.shape[-2] // share, old.shape[-1] // each]
                 resized[old] = shared(old.name, shape, old.dtype if itemsize(old.dtype) else "uint8")
             return in_role(
                 LOAD, *_load_operand(kernel, nest, box, layouts[old], matrix_shape(nest), share, analyzer)

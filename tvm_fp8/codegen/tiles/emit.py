@@ -33,6 +33,7 @@ from .kernel import (
     LOAD,
     PREFETCH,
     PRELOAD,
+    RELAY,
     SETUP,
     WARP,
     Kernel,
@@ -97,9 +98,9 @@ def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
     if PRELOAD in roles:
         producers = tirx.IfThenElse(warp == loader + 3, when(elected(), roles[PRELOAD]), producers)
     if ISSUE in roles:
-        issues = when(
-            kernel.rank == 0 if kernel.instruction.blocks > 1 else None, when(elected(), roles[ISSUE])
-        )
+        issues, relays = (when(elected(), roles[x]) if x in roles else None for x in (ISSUE, RELAY))
+        if kernel.instruction.blocks > 1:
+            issues = tirx.IfThenElse(kernel.rank == 0, issues, relays)
         producers = tirx.IfThenElse(warp == loader + 2, issues, producers)
     sync = block_sync(kernel, publishes=False)
     # No block may end while others arrive at its barriers. In split-K, each has waited for all of those.

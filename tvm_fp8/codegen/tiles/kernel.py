@@ -33,6 +33,9 @@ LOAD = "load"  # one thread: tensor copies
 FETCH = "fetch"  # one warp: small copies
 PRELOAD = "preload"  # one thread: tensor copies of the matrices that the epilogue reads
 ISSUE = "issue"  # one thread: MMAs into tensor memory
+RELAY = (
+    "relay"  # the same thread in the second block of a pair: tells the first what its own block has fetched
+)
 COMPUTE = "compute"
 PRODUCERS = (LOAD, FETCH, PRELOAD)  # the roles that fill shared memory
 
@@ -159,8 +162,8 @@ class Kernel:
 
     @property
     def copies_densely(self) -> bool:
-        """Whether FP4 stays packed in shared memory. Tensor cores that read it there want it padded."""
-        return all(itemsize(x.dtype) for x in (self.instruction.a, self.instruction.b))
+        """Whether FP4 stays packed in shared memory. Most MMAs that read it there want it padded."""
+        return all(itemsize(x.dtype) or x.packed for x in (self.instruction.a, self.instruction.b))
 
     @property
     def architecture(self) -> Architecture:

@@ -154,7 +154,7 @@ class FenceProxy(Step):
 @dataclass
 class BarrierInit(Step):
     barrier: Barrier
-    arrivals: int
+    arrivals: Expr
 
 
 @dataclass
@@ -181,6 +181,13 @@ class Arrive(Step):
 @dataclass
 class ArriveCopied(Step):
     """Each thread, once the words that it copies have landed."""
+
+    barrier: Barrier
+
+
+@dataclass
+class ArriveAtIssuer(Step):
+    """One thread, in the first block of its pair."""
 
     barrier: Barrier
 

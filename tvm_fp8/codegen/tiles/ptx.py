@@ -84,11 +84,12 @@ class Emitter:
             ops.StorePanel: self.store_panel,
             ops.DrainStores: lambda _: ptx("cp.async.bulk.wait_group.read", 0),
             ops.Send: self.send,
-            ops.BarrierInit: lambda x: on_barrier("mbarrier.init.shared::cta.b64", x, x.arrivals),
+            ops.BarrierInit: lambda x: on_barrier("mbarrier.init.shared::cta.b64", x, u32(x.arrivals)),
             ops.Wait: lambda x: T.cuda.mbarrier_wait(T.address_of(x.barrier), x.parity),
             ops.Expect: lambda x: on_barrier("mbarrier.arrive.expect_tx.shared::cta.b64", x, u32(x.size)),
             ops.Arrive: lambda x: on_barrier("mbarrier.arrive.shared::cta.b64", x),
             ops.ArriveCopied: lambda x: on_barrier("cp.async.mbarrier.arrive.noinc.shared.b64", x),
+            ops.ArriveAtIssuer: lambda x: self.arrive_at(x.barrier, 0),
             ops.FenceProxy: lambda _: ptx("fence.proxy.async.shared::cta"),
             ops.Release: lambda x: self.release(x.barrier, x.blocks),
             ops.Pin: _pin,
@@ -182,13 +183,16 @@ class Emitter:
 
     def release(self, barrier: Any, blocks: int, remote: bool = False) -> Stmt:
         if blocks == 1 and not remote:
-            arrive = [ptx("mbarrier.arrive.shared::cta.b64", self.at(barrier))]
+            arrive = ptx("mbarrier.arrive.shared::cta.b64", self.at(barrier))
         else:
-            arrive = [
-                ptx("mapa.shared::cluster.u32", self.remote[0], self.at(barrier), u32(self.lane)),
-                ptx("mbarrier.arrive.shared::cluster.b64", self.remote[0]),
-            ]
-        return seq(T.cuda.warp_sync(), when(self.lane < blocks, *arrive))
+            arrive = self.arrive_at(barrier, self.lane)
+        return seq(T.cuda.warp_sync(), when(self.lane < blocks, arrive))
+
+    def arrive_at(self, barrier: Any, rank: Expr) -> Stmt:
+        return seq(
+            ptx("mapa.shared::cluster.u32", self.remote[0], self.at(barrier), u32(rank)),
+            ptx("mbarrier.arrive.shared::cluster.b64", self.remote[0]),
+        )
 
     def send(self, step: ops.Send) -> Stmt:
         piece, (first,) = step.registers.source, step.registers.indices

@@ -58,7 +58,7 @@ class Ring:
         """The producer waits until every stage has been released."""
         return in_role(LOAD, unrolled("stage", self.stages, lambda _: seq(self.wait_empty(), self.advance())))
 
-    def init(self, producers: int, consumers: int) -> Stmt:
+    def init(self, producers: Expr, consumers: int) -> Stmt:
         def one(stage: Expr) -> Stmt:
             counts = (self.full, producers), (self.empty, consumers)
             return seq(*[ops.BarrierInit(barrier[stage], count) for barrier, count in counts])

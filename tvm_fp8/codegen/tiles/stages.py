@@ -9,7 +9,7 @@ from tvm import tirx
 from ...ir import Buffer, Expr, Stmt, bits, cast, ceil_div, find, itemsize, rewrite, seq, statements, when
 from . import budget, marks, ops
 from .copies import TMA_DESTINATION_ALIGNMENT
-from .kernel import COMPUTE, PRODUCERS, WARP, Kernel, in_role, role_of, shared, with_body
+from .kernel import COMPUTE, FETCH, PRODUCERS, RELAY, WARP, Kernel, in_role, role_of, shared, with_body
 from .ring import PREVIOUS, STAGE, Ring
 from .step import touched, written
 
@@ -61,6 +61,11 @@ def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str, fil
         body, count = _produce(kernel, ring, seq(*[s.body for s in copies if role_of(s) == role]), reader)
         producers.append(in_role(role, ring.wait_empty(), body, ring.advance()))
         arrivals += count
+    if reader != COMPUTE and kernel.instruction.blocks > 1 and FETCH in map(role_of, copies):
+        # A warp's copies can complete only a barrier of their own block, and tensor copies count elsewhere.
+        relay = ring.wait_full(), ops.FenceProxy(), ops.ArriveAtIssuer(ring.filled), ring.advance()
+        producers.append(in_role(RELAY, *relay))
+        arrivals = tirx.Select(kernel.rank == 0, arrivals + 1, arrivals - 1)
     ends: list[Stmt]
     if reader == COMPUTE:
         readers, after = _read(ring, loop, others, set(filled))

@@ -51,7 +51,7 @@ def _copy_into(outline: Outline, path: Path, buffer: Buffer) -> tuple[Path, Nest
 
 def _check_operand(outline: Outline, path: Path, place: Any, operand: Operand, height: int) -> None:
     """The MMA reads `height` rows of the tile."""
-    buffer, analyzer, k = place.source, outline.analyzer, outline.row.shape.k
+    buffer, analyzer, k = place.source, outline.analyzer, outline.row.block
     where, nest = _copy_into(outline, path, buffer)
     box = source_box(nest, 2, analyzer)
     if not (box and box.aligned(analyzer) and (operand.transposable or not box.transposed)):
