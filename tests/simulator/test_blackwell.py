@@ -52,16 +52,30 @@ def test_every_code(name):
     assert_equal(out, product(a, b))
 
 
+def test_every_code_of_nvfp4():
+    """A row of A has one value that is not zero, so that no sum is rounded."""
+    gemm, random = CASES["nvfp4"][0], np.random.default_rng(0)
+    a, b = (random.integers(0, 16, (rows, gemm.k), "uint8") for rows in (300, gemm.n))
+    a *= np.arange(gemm.k) == random.permutation(gemm.k)[:300, None]
+    values = [x.view(gemm.a_dtype) for x in (a, b)]
+    blocks = [random.integers(0, 127, (len(x), gemm.k // 16), "uint8").view(E4M3) for x in values]
+    ones = [np.ones(1, "float32")] * 2
+    out, _ = Simulation(kernel("nvfp4"), [*values, *blocks, *ones, poison((300, gemm.n))]).run()
+    wide = [x.astype("f8") * y.astype("f8").repeat(16, 1) for x, y in zip(values, blocks, strict=True)]
+    assert_equal(out, product(*wide))
+
+
 def plain_sigmoid(call):
     """The simulator takes no inline CUDA."""
     return 1 / (1 + tirx.exp(-call.args[0])) if op_name(call).endswith(".sigmoid") else call
 
 
-def test_a_gate_and_its_quantizer(monkeypatch):
+@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+def test_a_gate_and_its_quantizer(monkeypatch, name):
     """Two accumulators share a slot of tensor memory, and each row's amax crosses lanes."""
 
     monkeypatch.setattr(activations, "approximated", lambda body: rewrite(body, Call, plain_sigmoid))
-    gemm = spec(n=512, out_dtype=E4M3, swiglu=True, **ROWS)
+    gemm = replace(spec() if name == "fp8" else CASES[name][0], n=512, out_dtype=E4M3, swiglu=True, **ROWS)
     func = lowered(scheduled(gemm, replace(SMALL, n=128)).mod, with_multiprocessors(BLACKWELL, 2))
     inputs, sums = problem(gemm, 200)
     simulation = Simulation(func, [*inputs, poison((200, 256), E4M3), poison((2, 200))])

@@ -16,6 +16,7 @@ BLACKWELL = tvm_fp8.target("sm_100a")
 E2M3, E3M2, E2M1 = "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"
 FORMATS = (E4M3, E5M2, E2M3, E3M2, E2M1)
 BF16, MX, WHOLE = {"out_dtype": "bfloat16"}, {"scale_a": "1x32", "scale_b": "1x32"}, {"k": 512}
+NVFP4 = {"nvfp4": True, "scale_a": "tensor", "scale_b": "tensor"}
 SMALL = Config(n=64, stages=2)
 PAIR = replace(SMALL, cluster=2, pair=True)
 
@@ -54,6 +55,13 @@ CASES = {
     "mxfp6": (of(E3M2, E2M3, **MX), replace(SMALL, n=48, swap=True)),
     "mxfp4": (of(E2M1, E2M1, **MX, **BF16, n=520), Config(n=256, stages=2, cluster=2)),
     "mxfp8_by_mxfp4": (of(E4M3, E2M1, **MX, grouping="contiguous", groups=3), SMALL),
+    "mxfp8_pair": (spec(**MX, n=328), replace(PAIR, n=160, stages=3)),
+    "mxfp6_by_mxfp4_pair": (of(E2M3, E2M1, **MX, n=520), replace(PAIR, n=32, swap=True)),
+    "mxfp4_pair": (of(E2M1, E2M1, **MX, grouping="masked", groups=3), PAIR),
+    "nvfp4": (of(E2M1, E2M1, **NVFP4, n=328), replace(SMALL, n=144, stages=3)),
+    "nvfp4_pair": (of(E2M1, E2M1, **NVFP4, **BF16, n=520, bias="float32"), replace(PAIR, n=256)),
+    "nvfp4_swapped": (of(E2M1, E2M1, **NVFP4), replace(SMALL, n=48, swap=True, cluster=2)),
+    "nvfp4_contiguous": (of(E2M1, E2M1, **ROWS, nvfp4=True, grouping="contiguous", groups=3), PAIR),
 }
 
 

@@ -32,6 +32,12 @@ def scales(kind, operand, seed=0):
     return powers.astype("float8_e8m0fnu") if kind == "1x32" else powers
 
 
+def nvfp4_scales(operand, seed=0):
+    """Not only powers of two, which e8m0 could hold too."""
+    shape = (*operand[:-1], operand[-1] // 16)
+    return _random([seed, *operand]).choice([0, 0.5, 0.75, 1, 1.25, 2, 3.5], shape).astype(E4M3)
+
+
 def widened(q, kind, scale):
     wide, (rows, k) = q.astype("float64"), q.shape[-2:]
     if kind == "row":

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import s_tir
 
 import tvm_fp8
-from tests.support.gemm_oracle import assert_equal, integers, poison, product, scales, widened
+from tests.support.gemm_oracle import assert_equal, integers, nvfp4_scales, poison, product, scales, widened
 from tvm_fp8.hardware.formats import SUB_BYTE
 from tvm_fp8.kernels.gemm import GemmSpec, Order, gemm_func
 from tvm_fp8.legalize import pack
@@ -72,8 +72,10 @@ def problem(spec, m):
     kinds, dtypes = (spec.scale_a, spec.scale_b), (spec.a_dtype, spec.b_dtype)
     q = [integers(shapes[i], dtypes[i], seed=i) for i in range(2)]
     s = [scales(kinds[i], shapes[i], seed=i + 2) for i in range(2)]
-    result = product(*(widened(q[i], kinds[i], s[i]) for i in range(2)))
-    inputs = q + [stored(kinds[i], s[i]) for i in range(2) if s[i] is not None]
+    blocks = [nvfp4_scales(shapes[i], seed=i + 6) for i in range(2)] if spec.nvfp4 else []
+    wide = [x.astype("f8") * y.astype("f8").repeat(16, -1) for x, y in zip(q, blocks, strict=False)] or q
+    result = product(*(widened(wide[i], kinds[i], s[i]) for i in range(2)))
+    inputs = q + blocks + [stored(kinds[i], s[i]) for i in range(2) if s[i] is not None]
     if spec.bias:
         inputs.append(integers((*lead, spec.n), spec.bias, seed=4))
         result += inputs[-1].astype("float64")[..., None, :]

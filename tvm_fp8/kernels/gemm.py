@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from tvm import te, tirx
 
-from ..hardware.formats import E8M0
+from ..hardware.formats import E4M3, E8M0
 from ..ir import Expr, Var, cast, ceil_div, like, rewrite, static, substitute, unpacked_size, when
 from ..ir.blocks import make_nest, plain_stages, root_block, with_nests
-from ..match.matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS
+from ..match.matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS, UNSIGNED_SCALES
 from ..match.sums import exact_depth
 from .gated import quantized_swiglu
 from .weights import Weight, WeightSpec
@@ -21,7 +21,7 @@ Scale = Literal["none", "tensor", "row", "1x128", "128x128", "1x32"]
 Grouping = Literal["plain", "batched", "contiguous", "masked"]
 
 BLOCK = 128
-MX_BLOCK = 32
+MX_BLOCK, NVFP4_BLOCK = 32, 16
 _GELU_SLOPE = math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
 ROW_ALIGNMENT = 16  # bytes
 SCALE_PITCH = 4  # rows of 1x128 scales are padded to 16 bytes, so that TMA can fetch them
@@ -68,6 +68,7 @@ class GemmSpec:
     a_order: Order = COMPACT
     b_order: Order = COMPACT
     weight: WeightSpec | None = None  # b is decoded from this, to `b_dtype`
+    nvfp4: bool = False  # a and b have NVFP4's block scales, besides `scale_a` and `scale_b`
 
 
 def gemm_func(spec: GemmSpec) -> tirx.PrimFunc:
@@ -86,6 +87,7 @@ def gemm_func(spec: GemmSpec) -> tirx.PrimFunc:
 
     Scales are float32, but for "1x32". A residual is shaped as `out`.
     With a `weight`, its words, scales and zero points take the place of b: see `Weight`.
+    With `nvfp4`, the block scales of a and of b follow b: (R, 8⌈K/128⌉), float8_e4m3fn, with no sign bit set.
     A transposed `a` has rows of M rounded up to 16 bytes.
 
     Unless the grouping is "plain", every argument but `rows` and "tensor" scales gains a leading G.
@@ -104,7 +106,8 @@ def gemm_func(spec: GemmSpec) -> tirx.PrimFunc:
     func = gemm.with_strides(func)
     if gemm.rows is not None:
         func = gemm.store_only_grouped_rows(func)
-    attributes = {"global_symbol": "main", ACCUMULATE: spec.accumulate}
+    attributes: dict[str, Any] = {"global_symbol": "main", ACCUMULATE: spec.accumulate}
+    attributes |= {UNSIGNED_SCALES: True} if spec.nvfp4 else {}
     func = func.with_attr(attributes).with_attr(EXPECTED_ROWS, spec.m or spec.expected_rows)
     return func.with_attr(EXPECTED_BATCH, spec.groups) if spec.grouping == "batched" else func
 
@@ -120,7 +123,7 @@ class _Definition:
         self.spec = spec
         self.m = te.var("m", "int64") if spec.m is None else _long(spec.m)
         self.n, self.k, self.blocks = _long(spec.n), _long(spec.k), _long(ceil_div(spec.k, BLOCK))
-        self.block = MX_BLOCK if spec.scale_a == "1x32" else BLOCK
+        self.block = NVFP4_BLOCK if spec.nvfp4 else MX_BLOCK if spec.scale_a == "1x32" else BLOCK
         # Scales that the decode leaves out are applied to the sums of their groups.
         self.scales_sums = bool(spec.weight and spec.weight.scale and not spec.weight.folds(spec.b_dtype))
         self.block = spec.weight.group if spec.weight and self.scales_sums else self.block
@@ -131,6 +134,10 @@ class _Definition:
         self.a_lead = () if self.contiguous else self.lead
         a, self.a = self._operand((*self.a_lead, self.m), spec.a_dtype, spec.a_order, "a")
         weights, self.factor, self.group_scale = self._weights()
+        self.blocks_a, self.blocks_b = (
+            te.placeholder((*lead, rows, self.blocks), E4M3.dtype, name) if spec.nvfp4 else None
+            for lead, rows, name in ((self.a_lead, self.m, "blocks_a"), (self.lead, self.n, "blocks_b"))
+        )
         self.scale_a = self._scale(spec.scale_a, self.a_lead, self.m, "scale_a")
         self.scale_b = self._scale(spec.scale_b, self.lead, self.n, "scale_b")
         self.bias = te.placeholder((*self.lead, self.n), spec.bias, "bias") if spec.bias else None
@@ -144,7 +151,8 @@ class _Definition:
         self.sum_dtype = "int32" if fits else "float32"
         shape = (*self.lead, self.m, self.n)
         self.residual = te.placeholder(shape, spec.residual, "residual") if spec.residual else None
-        self.inputs = [a, *weights, self.scale_a, self.scale_b, self.bias, self.residual, self.rows]
+        scales = self.blocks_a, self.blocks_b, self.scale_a, self.scale_b
+        self.inputs = [a, *weights, *scales, self.bias, self.residual, self.rows]
         if spec.swiglu:
             self._halve()
 
@@ -200,6 +208,8 @@ class _Definition:
         self.b = halves(self.b, 0, self.n)
         if self.group_scale is not None:
             self.group_scale = halves(self.group_scale, 1, self.n)
+        if self.blocks_b is not None:
+            self.blocks_b = halves(self.blocks_b, 0, self.n)
         kind = self.spec.scale_b
         if kind not in ("none", "tensor"):
             self.scale_b = halves(
@@ -232,6 +242,9 @@ class _Definition:
         )
         scale_a = self._block_scale(self.spec.scale_a, self.scale_a, self.contiguous)
         scale_b = self._block_scale(self.spec.scale_b, self.scale_b, False)
+        if self.spec.nvfp4:  # they are indexed as MX's are
+            scale_a = self._block_scale("1x32", self.blocks_a, self.contiguous)
+            scale_b = self._block_scale("1x32", self.blocks_b, False)
 
         def scaled(*at: Expr) -> Expr:
             *group, i, j = at
@@ -295,7 +308,8 @@ class _Definition:
         return a.astype(self.sum_dtype) * b.astype(self.sum_dtype)
 
     def _has_block_scales(self) -> bool:
-        return self.scales_sums or bool({self.spec.scale_a, self.spec.scale_b} & {"1x128", "128x128", "1x32"})
+        kinds = {self.spec.scale_a, self.spec.scale_b}
+        return self.scales_sums or self.spec.nvfp4 or bool(kinds & {"1x128", "128x128", "1x32"})
 
     def _scale(self, kind: Scale, lead: tuple[Expr, ...], rows: Expr, name: str) -> Any:
         blocks = _long(ceil_div(self.spec.k, BLOCK))

@@ -51,8 +51,10 @@ def quantize_func(spec: ScalingSpec) -> tirx.PrimFunc:
 
 
 def dequantize_func(spec: ScalingSpec) -> tirx.PrimFunc:
-    """`main(q, scales, [tensor's scale], x)`."""
-    f, tensor = _Definition(spec, _stored(spec)), _tensor_scale(spec)
+    """`main(q, scales, [tensor's scale], x)`. In a batch, each matrix may have its own of the latter."""
+    f = _Definition(spec, _stored(spec))
+    count = tirx.Var("count", "int64") if spec.batched else 1
+    tensor = [tirx.decl_buffer((count,), x.dtype, x.name) for x in _tensor_scale(spec)]
     scales = f.scales()
     scale = f.per_block("scale", f.temporary("float32"), lambda *at: scales[at].astype("float32"))
 
@@ -62,7 +64,7 @@ def dequantize_func(spec: ScalingSpec) -> tirx.PrimFunc:
         elif spec.spread:
             code = from_bits(spec.narrow, code)
         value = code.astype("float32") * scale[at]
-        return (value * tensor[0][0] if tensor else value).astype(spec.wide)
+        return (value * tensor[0][at[0] % count] if tensor else value).astype(spec.wide)
 
     return f.function(scales, *tensor, f.result(spec.wide, product))
 

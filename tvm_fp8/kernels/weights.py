@@ -220,6 +220,17 @@ def exchange_func() -> tirx.PrimFunc:
     return _function([x, te.compute(x.shape, byte, "y")])
 
 
+def unsigned_func() -> tirx.PrimFunc:
+    """`main(x, y)`, on flat arrays of e4m3's codes: -0 becomes 0, and any other with a sign becomes NaN."""
+    x, sign = te.placeholder((te.var("size", "int64"),), "uint8", "x"), _u32(E4M3.magnitude_mask + 1)
+
+    def code(at: Expr) -> Expr:
+        old = x[at].astype("uint32")
+        return tirx.Select(old > sign, _u32(E4M3.nan_code), old % sign).astype("uint8")
+
+    return _function([x, te.compute(x.shape, code, "y")])
+
+
 def _function(arguments: list[te.Tensor]) -> tirx.PrimFunc:
     return te.create_prim_func(arguments).with_attr("global_symbol", "main")
 

@@ -34,6 +34,7 @@ from .epilogue import Epilogue, recognize_epilogue
 ACCUMULATE = "fp8.accumulate"  # function attribute: "precise" or "fast"
 EXPECTED_ROWS = "fp8.expected_rows"  # function attribute: the M to plan for, where M is symbolic
 EXPECTED_BATCH = "fp8.expected_batch"  # the same for a symbolic batch
+UNSIGNED_SCALES = "fp8.unsigned_scales"  # if true, no block scale has its sign bit set
 PROMOTION = 128  # precise sums move to FP32 after this much of K
 
 _UNKNOWN_EXTENT = 4096
@@ -85,6 +86,7 @@ class Matmul:
     batches: int  # likewise, the product of `batch`
     epilogue: Epilogue
     scaled_term: Expr | None  # with block scales: what `total` sums, its elementwise inputs inlined
+    unsigned_scales: bool = False
 
     def with_rows(self, rows: Any) -> "Matmul":
         """Planned for another M, or for an array of them. Unlike `replace`, it keeps what was analysed."""
@@ -269,6 +271,7 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
         _expected(func, EXPECTED_BATCH, prod(static(extent) or 1 for extent in batch)),
         recognize_epilogue(effects, product, total, only_elementwise=bool(decode_a or decode_b)),
         None if total is product else effects.inlined(summand(total)),
+        bool(_expected(func, UNSIGNED_SCALES, False)),
     )
 
 
@@ -328,7 +331,11 @@ def _operand(
             and uses(down, slow)
             and (not pads_k or _ends_at_edge(product, k, source))
             and is_addressable(source.source, analyzer)
-            and analyzer.can_prove(offsets[1] % (elements if pads_k else min(elements, _MX_BLOCK)) == 0)
+            and analyzer.can_prove(
+                offsets[1]
+                % (elements if pads_k else min(elements, _MX_BLOCK, static(product.extent(k)) or 1))
+                == 0
+            )
             and all(only_clips(guard, source.source, source.indices, analyzer) for guard in guards)
         )
 

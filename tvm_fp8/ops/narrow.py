@@ -1,13 +1,13 @@
-"""The GEMMs whose weight is decoded: which they are, and how their arguments are laid out."""
+"""The GEMMs on a narrow weight: which of them decode it, and how their arguments are laid out."""
 
 from dataclasses import replace
 
 from ..errors import Error
 from ..hardware.formats import E2M1, E4M3, E4M3_FNUZ, E8M0, FORMATS, SUB_BYTE
-from ..hardware.targets import Feature, architecture
+from ..hardware.targets import Architecture, Feature, architecture
 from ..ir import bits, ceil_div
 from ..kernels.gemm import MX_BLOCK, Grouping
-from ..kernels.weights import CODES, WORD, ZERO_DTYPE, Layout, WeightSpec, cast_func
+from ..kernels.weights import CODES, WORD, ZERO_DTYPE, Layout, WeightSpec, cast_func, unsigned_func
 from ..match.decode import SPAN
 from ..runtime.arrays import Array, row_major
 from ..runtime.cache import Kernel
@@ -34,12 +34,20 @@ def check(
     grouping: Grouping,
 ) -> Operands:
     """As `operands.check`, for every kind of weight and scale."""
+    packed = isinstance(b, PackedWeight)
     if isinstance(b, PackedWeight):
         if scale_b is not None:
             raise Error("a packed weight holds its scales: leave `scale_b` out, and pass `a`'s as `scale_a`")
         if b.spec is None:
-            b, scale_b = b.arrays
-            scale_b = scale_b and replace(scale_b, name="scale")
+            b, *scales = b.arrays
+            scales = [x and replace(x, name="scale") for x in scales]
+            scale_b = Scales(*scales) if scales[1:] else scales[0]
+    machine = architecture(plan.target)
+    if is_native_nvfp4(machine, a, scale_a) and is_native_nvfp4(machine, b, scale_b):
+        assert isinstance(b, Array) and isinstance(scale_a, Scales) and isinstance(scale_b, Scales)
+        inputs = operands.check(a, b, scale_a.tensor, scale_b.tensor, bias, out_dtype, accumulate, grouping)
+        blocks = unsigned(plan, scale_a.blocks), scale_b.blocks if packed else unsigned(plan, scale_b.blocks)
+        return replace(inputs, spec=replace(inputs.spec, nvfp4=True), stored=blocks)
     if isinstance(scale_a, Scales):
         a, scale_a = _in_bfloat16(plan, a, scale_a)
     if isinstance(b, Array) and b.ndim > 1 and _is_decoded(plan, a, b, scale_a, scale_b):
@@ -60,6 +68,29 @@ def check(
     decoded = Array("b", dtype, b.shape, row_major(b.shape), a.device)
     inputs = operands.check(a, decoded, scale_a, coarse, bias, out_dtype, accumulate, grouping)
     return replace(inputs, spec=replace(inputs.spec, weight=b.spec), stored=tuple(stored))
+
+
+def is_native_nvfp4(machine: Architecture, q: Weight, scale: Scale) -> bool:
+    """Whether it is NVFP4 that the tensor cores take as it lies, beside another such operand."""
+    if not (machine.has(Feature.TCGEN05) and isinstance(q, Array) and q.ndim and isinstance(scale, Scales)):
+        return False
+    (blocks, tensor), (*rows, k) = scale, q.shape
+    return (
+        [x and x.dtype for x in (q, blocks, tensor)] == [E2M1.dtype, E4M3.dtype, "float32"]
+        and k > 0
+        and k % SPAN == 0
+        and blocks.shape == (*rows, k // NVFP4[1])
+        and tensor.shape in operands.tensor_scale_shapes(q)
+    )
+
+
+def unsigned(plan: Plan, blocks: Array) -> Array:
+    """The tensor cores know no sign of a block scale, so a negative one gives NaN and not a wrong sum."""
+    result = plan.empty(blocks.shape, blocks.dtype, blocks.name)
+    if blocks.size:
+        codes = (x.view((x.size,), dtype="uint8") for x in (plan.packed(blocks), result))
+        plan.launch(Kernel(unsigned_func, ()), *codes)
+    return result
 
 
 def takes_fp8(spec: WeightSpec, activations: str) -> bool:
@@ -136,7 +167,7 @@ def _split(plan: Plan, q: Array, scale: Scale) -> tuple[Array | None, Array | No
     shapes = {(*rows, ceil_div(k, group)): group for group in reversed(GROUPS[blocks.dtype])}
     if coarse is not None:
         coarse.require_dtype("float32")
-        coarse.require_shape((), (1,), tuple(rows[:-1]), (*rows[:-1], 1), (*rows[:-1], 1, 1))
+        coarse.require_shape(*operands.tensor_scale_shapes(q))
     if blocks.shape in shapes and not (blocks.dtype == "float32" and blocks.shape[-1] == 1):
         return blocks, coarse, shapes[blocks.shape]
     operands.reject_swizzled(blocks, q)

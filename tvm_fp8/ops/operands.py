@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from ..errors import Error
-from ..hardware.formats import E8M0, SUB_BYTE
+from ..hardware.formats import E2M1, E8M0, SUB_BYTE
 from ..hardware.targets import Feature, architecture
 from ..ir import ceil_div
 from ..kernels.gemm import (
@@ -53,7 +53,7 @@ class Operands:
     scale_b: Array | None
     bias: Array | None
     residual: Array | None = None
-    stored: tuple[Array | None, ...] = ()  # what `b` is decoded from, if its spec has a `weight`
+    stored: tuple[Array | None, ...] = ()  # what a `weight` is decoded from, or the block scales of `nvfp4`
 
     @property
     def out_shape(self) -> Shape:
@@ -61,7 +61,11 @@ class Operands:
 
     def legal(self, plan: Plan) -> "Operands":
         """With operands of types that the device can multiply."""
-        a, b = (sub_byte.legal(plan, x) for x in (self.a, self.b))
+        a, b = self.a, self.b
+        if a.dtype == b.dtype == E2M1.dtype and b.low_first and not a.bytewise:
+            # Two operands that are misread alike have the same product, so the weight needs no copy.
+            a, b = (replace(x, low_first=not x.low_first) for x in (a, b))
+        a, b = (sub_byte.legal(plan, x) for x in (a, b))
         return replace(self, spec=replace(self.spec, a_dtype=a.dtype, b_dtype=b.dtype), a=a, b=b)
 
     def activated(self, activation: str | None, residual: Array | None) -> "Operands":
@@ -196,6 +200,12 @@ def scale_shapes(operand: Shape) -> dict[Scale, Shape]:
         "128x128": (*lead, ceil_div(rows, BLOCK), ceil_div(k, BLOCK)),
         "1x32": (*lead, rows, ceil_div(k, MX_BLOCK)),
     }
+
+
+def tensor_scale_shapes(q: Array) -> list[Shape]:
+    """Of the second of a pair of scales: one for all of `q`, or one a matrix."""
+    lead = q.shape[:-2]
+    return [(), (1,), lead, (*lead, 1), (*lead, 1, 1)]
 
 
 def pitched(shape: Shape) -> tuple[Shape, Shape]:

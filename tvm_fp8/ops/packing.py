@@ -10,14 +10,14 @@ from tvm.target import Target
 
 from ..errors import Error
 from ..hardware import targets
-from ..hardware.formats import E8M0
+from ..hardware.formats import E2M1, E8M0
 from ..hardware.targets import Feature
 from ..ir import bits
 from ..kernels.weights import Layout, pack_func
 from ..runtime.arrays import Array, dtype_name
 from ..runtime.cache import Kernel
 from . import narrow, operands, parts
-from .operands import FLOATS, FNUZ, FP8, HALVES, INT8, OCP, padded_k
+from .operands import FLOATS, FNUZ, HALVES, INT8, OCP, padded_k
 from .parts import PackedWeight, Scale, Scales
 from .plan import Plan
 from .program import Operation
@@ -39,10 +39,10 @@ def pack_weight(
     """
     activations = dtype_name(activations)
     if activations not in (*HALVES, *OCP, *FNUZ):
-        raise Error(f"`activations` is {activations}, but must be one of {', '.join((*HALVES, *FP8, *FNUZ))}")
+        raise Error(f"`activations` is {activations}, but must be one of {', '.join((*HALVES, *OCP, *FNUZ))}")
     name = None if target is None else targets.architecture(targets.target(target)).name
     spec, shape, *arrays = parts.call(_pack, (q, scale, zero), (activations, name, *_integers(q, zero)))
-    return PackedWeight(shape, spec, tuple(arrays) if spec else (q, scale))
+    return PackedWeight(shape, spec, tuple(arrays) if spec else (q, *(arrays or [scale])))
 
 
 @Operation
@@ -73,6 +73,9 @@ def _pack(
             if scale and is_mx:
                 scale.require_shape(operands.scale_shapes(q.shape)["1x32"])
             return None, q.shape
+    if activations == E2M1.dtype and narrow.is_native_nvfp4(machine, q, scale):
+        assert isinstance(scale, Scales)
+        return None, q.shape, narrow.unsigned(plan, scale.blocks), _own(plan, scale.tensor)
     rows = narrow.in_rows(plan, q, scale, zero)
     (words, *groups, coarse), (*lead, n, k) = rows.arrays, q.shape
     assert rows.spec
@@ -82,10 +85,14 @@ def _pack(
     if packed.size:
         batched = [x.view((math.prod(lead), *x.shape[len(lead) :])) for x in (words, packed)]
         plan.launch(Kernel(pack_func, (rows.spec, spec, n, padded_k(k))), *batched)
-    if coarse is not None:  # the caller may change its own
-        coarse, given = plan.empty(coarse.shape, coarse.dtype, "scale"), coarse
-        plan.copy(given, coarse)
-    return spec, q.shape, packed, *groups, coarse
+    return spec, q.shape, packed, *groups, coarse and _own(plan, coarse)
+
+
+def _own(plan: Plan, scale: Array) -> Array:
+    """A copy, as the caller may change its own."""
+    copy = plan.empty(scale.shape, scale.dtype, "scale")
+    plan.copy(scale, copy)
+    return copy
 
 
 def _integers(q: Any, zero: Any) -> tuple[str | None, float]:

@@ -25,7 +25,7 @@ class PackedWeight:
     """What `pack_weight` makes. Its layout may change with any release, so it cannot be stored."""
 
     shape: Shape
-    spec: WeightSpec | None  # None if it is best left as it came: `arrays` are then `q` and `scale`
+    spec: WeightSpec | None  # None if it is best left as it came: `arrays` are then `q` and its scales
     arrays: tuple[Any, ...]  # its words, the scales and zero points of its groups, and a coarser scale
 
     def __repr__(self) -> str:

@@ -21,7 +21,7 @@ from ..schedule import blockwise
 from ..schedule.reductions import MOST_ELEMENTS
 from ..schedule.row_kernel import RowConfig
 from . import parts, sub_byte
-from .operands import FLOATS, INT8, pitched, reject_swizzled
+from .operands import FLOATS, INT8, pitched, reject_swizzled, tensor_scale_shapes
 from .parts import PackedWeight, Scale, Scales
 from .plan import Plan
 from .program import Operation
@@ -71,7 +71,8 @@ def dequantize(q: Any, scale: Any = None, *, out_dtype: Any = "float32") -> Any:
     if isinstance(q, PackedWeight) and scale is not None:
         raise Error("a packed weight holds its scales: leave `scale` out")
     if isinstance(q, PackedWeight) and q.spec is None:
-        q, scale = q.arrays[0], 1.0 if q.arrays[1] is None else q.arrays[1]
+        q, first, *second = q.arrays
+        scale = Scales(first, *second) if second else 1.0 if first is None else first
     return parts.call(_dequantize, (q, scale), (dtype_name(out_dtype),))
 
 
@@ -147,18 +148,18 @@ def _dequantize(plan: Plan, q: Array | PackedWeight, scale: Scale, out_dtype: st
 
 
 def dequantized(plan: Plan, q: Array, scale: Array | None, tensor: Array | None, out_dtype: str) -> Array:
-    """`tensor` is a second scale, for all of `q`."""
+    """`tensor` is a second scale, for all of `q` or for each of its matrices."""
     q.require_dtype(*NARROW, *INT4[1:], *INT8)
     if scale is None:
         raise Error("`scale` is None: pass the scales that `quantize` gave, or 1.0")
     scale.require_dtype("float32", E8M0.dtype, *([E4M3.dtype] if q.dtype == E2M1.dtype else []))
-    if tensor is not None:
-        tensor.require_dtype("float32")
-        tensor.require_shape((), (1,))
     reject_swizzled(scale, q)
     if q.ndim > 1 and scale.shape == q.shape[:-1]:
         scale = scale.view((*scale.shape, 1), (*scale.strides, 0))
     block = _block_of(scale, q)
+    if tensor is not None:
+        tensor.require_dtype("float32")
+        tensor.require_shape(*(tensor_scale_shapes(q) if block else [(), (1,)]))
     q = sub_byte.in_tvm_order(plan, q) if q.dtype in SUB_BYTE else q
     spread = _is_spread(q, q.bytewise)
     x = plan.empty(q.shape, out_dtype)
@@ -168,7 +169,7 @@ def dequantized(plan: Plan, q: Array, scale: Array | None, tensor: Array | None,
     if not scale.aligned or not _merges_into_one_batch(scale):
         scale = plan.packed(scale)
     codes = plan.packed(q).view(shape, dtype="uint8" if spread else q.dtype)
-    scales = [_by_block(scale, codes, spec), *([plan.packed(tensor).view((1,))] if tensor else [])]
+    scales = [_by_block(scale, codes, spec), *([plan.packed(tensor).view((tensor.size,))] if tensor else [])]
     _launch(plan, scaling.dequantize_func, spec, codes, *scales, x.view(shape))
     return x
 
@@ -178,7 +179,8 @@ def _launch(
 ) -> None:
     (matrix, scales, *_), (height, width) = arrays, spec.block
     short = spec.block in BLOCKS and height == 1 and width <= _SHORT_BLOCK
-    if short and spec.columns % width == 0 and scales.packed and not spec.column_major:
+    alike = all(x.ndim > 1 or x.size == 1 for x in arrays)  # no matrix has a second scale of its own
+    if short and alike and spec.columns % width == 0 and scales.packed and not spec.column_major:
         # Threads take blocks that lie one below the other. Blocks this short must be neighbours in memory.
         spec = replace(spec, columns=width, batched=False)
         arrays = tuple(

@@ -8,22 +8,26 @@ from tvm import s_tir
 from tvm.target import Target
 
 from ..codegen.layouts.shared import LINE
-from ..codegen.sm100.microscaling import BLOCKS_A_WORD, multiplied, scale_bytes, uncast
+from ..codegen.sm100.microscaling import multiplied, scale_bytes, uncast
 from ..codegen.tiles import budget
 from ..errors import Error
-from ..hardware.formats import E8M0
+from ..hardware.formats import FORMATS
 from ..hardware.targets import Feature, architecture, multiprocessors
-from ..ir import Load, bits, ceil_div, static, unpacked_size, uses, zero_filled
+from ..ir import Load, bits, ceil_div, static, uses, zero_filled
 from ..match.matmul import PROMOTION, Matmul
 from ..tensor_intrin import tcgen05
 from ..tensor_intrin.instruction import MatrixInstruction
-from . import tile_config, tiles
+from . import tile_config, tiles, warp_family
 from .aliases import with_aliases
 from .family import Family
 from .tile_config import TileConfig, footprint, k_tile
 
 _ROWS = {(row.modifier, row.shape.n, row.a.dtype, row.b.dtype): row for row in tcgen05.ROWS}
+_SCALINGS = {block: name for name, (_, block) in tcgen05.SCALES.items()}
 _MOST_STAGES = 12
+# Up to this many rows, writing a decoded weight out and reading it back is estimated to take longer
+# than all of the matmul on mma.sync, which decodes it in registers.
+_MOST_ROWS_FOR_WARPS = 128
 _SWAP_BELOW = 257  # rows: from here on, neither operand is narrow
 _REGISTERS = budget.thread_registers(2) - budget.OVERHEAD_REGISTERS  # that sums may fill
 
@@ -53,16 +57,27 @@ def accepts(matmul: Matmul, target: Target) -> bool:
         and (tcgen05.PLAIN, tcgen05.M, matmul.a.dtype, matmul.b.dtype) in _ROWS
         and str(matmul.total.output.dtype) == "float32"
         and (matmul.scale_block in (None, PROMOTION) or _is_microscaled(matmul))
+        and not _is_better_on_warps(matmul, target)
     )
 
 
+def _is_better_on_warps(matmul: Matmul, target: Target) -> bool:
+    """tcgen05 takes no operand from registers, so a decode before it is a kernel of its own."""
+    partner = matmul.rows if matmul.b.decode else matmul.columns if matmul.a.decode else None
+    return partner is not None and partner <= _MOST_ROWS_FOR_WARPS and warp_family.accepts(matmul, target)
+
+
 def _is_microscaled(matmul: Matmul) -> bool:
-    """Whether it has MX scales that the tensor cores can take as they lie."""
+    """Whether it has MX or NVFP4 scales that the tensor cores can take as they lie."""
     depth, total = static(matmul.k), matmul.total
-    if matmul.scale_block != tcgen05.K or not depth or depth % LINE or matmul.a.dtype not in tcgen05.DTYPES:
+    row = _ROWS.get((_scaling(matmul), tcgen05.M, matmul.a.dtype, matmul.b.dtype))
+    if not (row and row.scales and depth) or depth % LINE:
+        return False
+    dtype = row.scales[0].dtype
+    if FORMATS[dtype].signed and not matmul.unsigned_scales:  # the instruction's have no sign
         return False
     factors = [zero_filled(x)[0] for x in multiplied(matmul.scaled_term)]
-    scales = [x for x in map(uncast, factors) if isinstance(x, Load) and str(x.source.dtype) == E8M0.dtype]
+    scales = [x for x in map(uncast, factors) if isinstance(x, Load) and str(x.source.dtype) == dtype]
     sides = sorted(tuple(uses(x, axis) for axis in list(total.store.indices)[-2:]) for x in scales)
     return (
         matmul.a.in_place
@@ -71,13 +86,15 @@ def _is_microscaled(matmul: Matmul) -> bool:
         and sides == [(False, True), (True, False)]
         and all(not x.source.strides for x in scales)
         and all(x.indices[-1].same_as(total.reduction_axes[0]) for x in scales)
-        and all((static(x.source.shape[-1]) or 1) % BLOCKS_A_WORD == 0 for x in scales)
+        and all((static(x.source.shape[-1]) or 1) % (LINE // row.block) == 0 for x in scales)
     )
 
 
-def form(matmul: Matmul, config: Tcgen05Config) -> str:
-    if matmul.scale_block == tcgen05.K:
-        return tcgen05.MICROSCALED
+def _scaling(matmul: Matmul) -> str:
+    return _SCALINGS.get(matmul.scale_block or 0, tcgen05.PLAIN)
+
+
+def _form(config: Tcgen05Config) -> str:
     if config.pair:
         return tcgen05.PAIR
     return tcgen05.WEIGHT_STATIONARY if config.weight_stationary else tcgen05.PLAIN
@@ -85,7 +102,7 @@ def form(matmul: Matmul, config: Tcgen05Config) -> str:
 
 def instruction(matmul: Matmul, config: Tcgen05Config) -> MatrixInstruction:
     first, second = (matmul.b, matmul.a) if config.swap else (matmul.a, matmul.b)
-    return _ROWS[form(matmul, config), config.n, first.dtype, second.dtype]
+    return _ROWS[tcgen05.modifier(_scaling(matmul), _form(config)), config.n, first.dtype, second.dtype]
 
 
 def apply(
@@ -98,9 +115,9 @@ def apply(
 
 def why_unfit(matmul: Matmul, config: Tcgen05Config, target: Target) -> str | None:
     """Why the config cannot be built, or would spill."""
-    microscaled, widths = matmul.scale_block == tcgen05.K, tcgen05.WIDTHS[form(matmul, config)]
-    if config.pair + config.weight_stationary + microscaled > 1:
-        return "`pair`, `weight_stationary` and MX scales exclude each other"
+    microscaled, widths = _scaling(matmul), tcgen05.WIDTHS[_form(config)]
+    if config.weight_stationary and (config.pair or microscaled):
+        return "`weight_stationary` goes with neither `pair` nor MX or NVFP4 scales"
     if config.n not in widths:
         return f"n must be one of {', '.join(map(str, widths))}"
     if (config.warpgroups, config.m_repeats, config.n_repeats) != (1, 1, 1) or config.ping_pong:
@@ -108,7 +125,7 @@ def why_unfit(matmul: Matmul, config: Tcgen05Config, target: Target) -> str | No
     if config.pair and (config.cluster != 2 or config.across):
         return "a pair is a cluster of 2, one below the other"
     if microscaled and config.split_k > 1:
-        return "split-K cannot take MX scales"
+        return "split-K cannot take MX or NVFP4 scales"
     if problem := tile_config.why_unfit(matmul, config, instruction(matmul, config)):
         return problem
     if (needed := (matmul.parts + (matmul.scale_block == PROMOTION)) * config.n // 2) > _REGISTERS:
@@ -121,11 +138,18 @@ def why_unfit(matmul: Matmul, config: Tcgen05Config, target: Target) -> str | No
 
 
 def _footprint(matmul: Matmul, config: Tcgen05Config) -> budget.Footprint:
-    staged = footprint(matmul, config, instruction(matmul, config))
-    if matmul.scale_block != tcgen05.K:
+    row = instruction(matmul, config)
+    staged = footprint(matmul, config, row)
+    if not row.scales:
         return staged
-    scales = [scale_bytes(tcgen05.M), *[scale_bytes(config.n)] * matmul.parts]  # in the instruction's order
-    return replace(staged, each_stage=scales, each_tile=[])
+    scales = [scale_bytes(row, rows) for rows in (tcgen05.M, *[config.n] * matmul.parts)]
+    operands = _stage_rows(matmul, config) * _line(matmul, row)
+    return replace(staged, operands=operands, each_stage=scales, each_tile=[])
+
+
+def _line(matmul: Matmul, row: MatrixInstruction) -> int:
+    """The bytes of an operand's row in a stage."""
+    return _depth(matmul) * tcgen05.K // row.shape.k
 
 
 def _depth(matmul: Matmul) -> int:
@@ -193,7 +217,7 @@ def cycles(matmul: Matmul, config: Tcgen05Config, target: Target) -> float:
     """A K tile takes as long as its slowest resource, and an epilogue hides behind the next tile."""
     n, (down, along) = config.n * matmul.parts, _tile_counts(matmul, config)
     blocks = down * along * matmul.batches // matmul.parts * config.cluster * config.split_k
-    line = _depth(matmul) * unpacked_size(matmul.a.dtype)
+    line = _line(matmul, instruction(matmul, config))
     fetched = tcgen05.M + n - (tcgen05.M if config.across else n) * (1 - 1 / config.cluster)
     limits = (
         tcgen05.M * n * line / _PRODUCTS_A_CYCLE,

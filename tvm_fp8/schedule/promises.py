@@ -10,14 +10,14 @@ from tvm import s_tir, tirx
 from ..errors import Error
 from ..hardware.targets import Feature
 from ..ir import find, static
-from ..match.matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS, PROMOTION
+from ..match.matmul import ACCUMULATE, EXPECTED_BATCH, EXPECTED_ROWS, PROMOTION, UNSIGNED_SCALES
 from ..tensor_intrin.instruction import MatrixInstruction
 from ..tensor_intrin.table import INSTRUCTIONS
 from ..tensor_intrin.warp import MMA_FP8
 
 
 def check_attributes(func: tirx.PrimFunc) -> None:
-    ours = ACCUMULATE, EXPECTED_ROWS, EXPECTED_BATCH
+    ours = ACCUMULATE, EXPECTED_ROWS, EXPECTED_BATCH, UNSIGNED_SCALES
     for name in map(str, func.attrs.keys()):
         if name not in ours and (meant := difflib.get_close_matches(name, ours, 1, cutoff=0.8)):
             message = f"the function attribute {name} has no effect: did you mean {meant[0]}?"

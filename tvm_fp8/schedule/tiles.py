@@ -20,7 +20,6 @@ from ..match.matmul import Matmul, Operand
 from ..tensor_intrin.asynchronous import SHARED, intrin_name
 from ..tensor_intrin.instruction import MatrixInstruction
 from ..tensor_intrin.registry import get_intrin
-from ..tensor_intrin.tcgen05 import MICROSCALED
 from . import stages
 from .stages import Block
 from .tile_config import (
@@ -124,7 +123,7 @@ class _Scheduler:
         if self.promotes:
             sch.compute_at(self.product, fragments[-1], preserve_unit_loops=True)
         self.instruction_loop, j, k = sch.get_loops(self.product)[-3:]
-        self.k_steps, k = sch.split(k, [None, self.row.shape.k])
+        self.k_steps, k = sch.split(k, [None, self.row.block])
         sch.reorder(self.k_steps, self.instruction_loop, j, k)
         self.marks = [
             (self.k_tiles, marks.STAGES, config.stages),
@@ -235,7 +234,7 @@ class _Scheduler:
         """A scale for each row travels with its K tile. Coarser ones are few, and are fetched once a tile."""
         if not self.matmul.scale_block:
             return
-        if self.row.modifier == MICROSCALED:  # the instruction fetches and applies them
+        if self.row.scales:  # the instruction fetches and applies them
             stages.inline_maps(self.sch, self.running)
             return
         few = has_few_scales(self.matmul)

@@ -50,8 +50,8 @@ registers for the 16-bit instruction: this serves cards with no FP8 tensor cores
 with FP8 weights. FP8 `mma` is native on sm_89 and sm_120. On sm_90 and sm_100 the assembler turns it into
 16-bit instructions, so the H100 shows that its layouts are right, but not how Ada rounds its sums.
 `rs` takes wgmma's first operand from registers, where the threads [decode](weights.md) it.
-`pair` and `ws` are forms of `tcgen05`, `f8f6f4` is a kind of `mma`, and `mx` applies MX scales: see
-[Blackwell](blackwell.md) and [AMD GPUs](amd.md). `mma` of the shape m16n8k64 takes only e2m1.
+`pair` and `ws` are forms of `tcgen05`, `f8f6f4` is a kind of `mma`, `mx` applies MX scales and `nv`
+NVFP4's: see [Blackwell](blackwell.md) and [AMD GPUs](amd.md).
 """
 
 
@@ -69,12 +69,13 @@ def evidence(row: MatrixInstruction) -> dict[str, list[str]]:
 
 def page() -> str:
     # A family's rows on the same evidence share a section, and those of one modifier and sum a line.
-    sections: dict[tuple[str, str], dict[tuple[str, str], list[MatrixInstruction]]] = defaultdict(
+    # With scales, each k is another kind of instruction, and takes other formats.
+    sections: dict[tuple[str, str], dict[tuple[str, str, int], list[MatrixInstruction]]] = defaultdict(
         lambda: defaultdict(list)
     )
     for row in INSTRUCTIONS.values():
         levels = "\n".join(f"- **{level}**: {', '.join(names)}" for level, names in evidence(row).items())
-        sections[row.family, levels][_pattern(row), row.d.dtype].append(row)
+        sections[row.family, levels][_pattern(row), row.d.dtype, row.shape.k if row.scales else 0].append(row)
     parts = [_INTRODUCTION]
     for (family, levels), lines in sections.items():
         needs = next(iter(lines.values()))[0].needs

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tvm import s_tir
 
 import tvm_fp8
-from tests.support.blackwell_cases import BLACKWELL, CASES, FORMATS, MX, SMALL, of, scheduled
+from tests.support.blackwell_cases import BLACKWELL, CASES, E2M1, FORMATS, MX, NVFP4, SMALL, of, scheduled
 from tests.support.gemm_oracle import E4M3
 from tests.support.tile_cases import BLOCKS, ROWS, check, run, spec
 from tvm_fp8 import tir
@@ -26,7 +26,7 @@ from tvm_fp8.schedule import blackwell
 on_blackwell = pytest.mark.gpu.with_args(Feature.TCGEN05)
 each_pairing = pytest.mark.parametrize(("a", "b"), list(product(FORMATS, repeat=2)))
 TYPE_CODES = dict(zip(FORMATS, (0, 1, 3, 4, 5), strict=True))
-IN_CI = ("weight_stationary", "pair_blocks", "mxfp8_by_mxfp4")
+IN_CI = ("weight_stationary", "pair_blocks", "mxfp8_by_mxfp4", "nvfp4_pair")
 
 
 def assembled(mod, target=BLACKWELL):
@@ -56,7 +56,9 @@ def test_assembles_from_its_stored_trace(name):
     s_tir.schedule.Trace.apply_json_to_schedule(trace, replayed)
     tvm.ir.assert_structural_equal(sch.mod, replayed.mod)
     ptx = assembled(replayed.mod)
-    kind = "mxf8f6f4.block_scale" if gemm.scale_a == "1x32" else "f8f6f4"
+    mx = "mxf4.block_scale" if gemm.a_dtype == gemm.b_dtype == E2M1 else "mxf8f6f4.block_scale"
+    plain = "f16" if gemm.a_dtype in ("float16", "bfloat16") else "f8f6f4"
+    kind = "mxf4nvf4.block_scale" if gemm.nvfp4 else mx if gemm.scale_a == "1x32" else plain
     assert f"tcgen05.mma{'.ws' * config.weight_stationary}.cta_group::{1 + config.pair}.kind::{kind}" in ptx
 
 
@@ -71,10 +73,11 @@ def test_the_schedule_without_tensorize_runs_on_the_cpu(name):
     [
         (spec(n=4096, k=4096, out_dtype="bfloat16", **ROWS), "sm_100a"),
         (spec(n=7168, k=2048, expected_rows=16, **MX), "sm_103a"),
+        (of(E2M1, E2M1, **MX), "sm_100f"),
         (spec(n=512, k=512, out_dtype=E4M3, swiglu=True, **BLOCKS), "sm_100a"),
         (spec(k=200, a_dtype=FORMATS[2], b_dtype=FORMATS[4]), "sm_100a"),
     ],
-    ids=["rows", "mx_decode", "swiglu", "repacked"],
+    ids=["rows", "mx_decode", "mx_on_a_family", "swiglu", "repacked"],
 )
 def test_a_plain_matmul_gets_tcgen05(gemm, target):
     assert "tcgen05.mma" in assembled(gemm_func(gemm), tvm_fp8.target(target))
@@ -93,6 +96,8 @@ def schedules(draw):
         b_dtype=draw(st.sampled_from(FORMATS)),
         **draw(st.sampled_from([{}, ROWS, BLOCKS, MX])),
     )
+    if draw(st.integers(0, 4)) == 4:
+        gemm = replace(gemm, a_dtype=E2M1, b_dtype=E2M1, **NVFP4)
     space = blackwell.space(recognize(gemm_func(gemm)), BLACKWELL)
     return gemm, space[draw(st.randoms(use_true_random=False)).randrange(len(space))], m
 

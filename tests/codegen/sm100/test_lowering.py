@@ -33,6 +33,7 @@ def test_the_descriptor_of_e4m3_at_128_by_256():
         ("_ws", 1 << 4 | 8 << 24),
         ("_pair", 1 << 4 | 16 << 24),
         ("_mx", 1 << 23 | 8 << 24),
+        ("_mx_pair", 1 << 23 | 16 << 24),
     ],
 )
 def test_descriptors_follow_the_isa(form, rest):
@@ -40,6 +41,17 @@ def test_descriptors_follow_the_isa(form, rest):
     for (a, of_a), (b, of_b), n in product(TYPE_CODES.items(), TYPE_CODES.items(), (64, 128, 256)):
         row = INSTRUCTIONS[f"tcgen05_m128n{n}k32_{a}_{b}{form}"]
         assert instruction_descriptor(row) == rest | of_a << 7 | of_b << 10 | n // 8 << 17
+
+
+@pytest.mark.parametrize(
+    ("form", "rest"),
+    [("mx", 1 << 23 | 8 << 24), ("mx_pair", 1 << 23 | 16 << 24), ("nv", 8 << 24), ("nv_pair", 16 << 24)],
+)
+def test_descriptors_of_packed_fp4_follow_the_isa(form, rest):
+    """In these kinds e2m1 is type 1, and e4m3 scales leave bit 23 clear."""
+    for n in (32, 160, 256):
+        row = INSTRUCTIONS[f"tcgen05_m128n{n}k64_e2m1_e2m1_{form}"]
+        assert instruction_descriptor(row) == rest | 1 << 7 | 1 << 10 | n // 8 << 17
 
 
 def events(name):
@@ -114,7 +126,7 @@ def test_an_fp6_map_reaches_the_driver_packed(monkeypatch):
         (spec(), replace(SMALL, n=24), "n must be one of 16, 32"),
         (spec(), replace(SMALL, n=32, weight_stationary=True), "n must be one of 64, 128, 256"),
         (spec(), replace(PAIR, cluster=1), "a pair is a cluster of 2"),
-        (spec(**MX), PAIR, "exclude each other"),
+        (spec(**MX), replace(SMALL, weight_stationary=True), "goes with neither"),
         (spec(**MX), replace(SMALL, split_k=2), "split-K cannot take MX"),
         (spec(**BLOCKS), replace(SMALL, n=256), "registers"),
         (spec(), replace(SMALL, stages=12), "shared memory"),

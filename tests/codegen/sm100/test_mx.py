@@ -109,14 +109,19 @@ def test_a_compiled_matmul_is_exact_on_any_gpu(gemm):
     check(tvm_fp8.compile(gemm_func(gemm)), gemm, 300, tvm.cuda())
 
 
-def test_mx_written_as_one_sum_gets_the_block_scaled_instruction():
-    a, b = (te.placeholder((n, 256), E2M1) for n in (64, 32))
-    scale_a, scale_b = (te.placeholder((n, 8), "float8_e8m0fnu") for n in (64, 32))
+@pytest.mark.parametrize(
+    ("dtype", "block", "kind"), [(E4M3, 32, "mxf8f6f4"), (E2M1, 32, "mxf4"), (E2M1, 16, "mxf4nvf4")]
+)
+def test_one_sum_gets_the_block_scaled_instruction(dtype, block, kind):
+    a, b = (te.placeholder((n, 256), dtype) for n in (64, 32))
+    scale_dtype = E4M3 if block == 16 else "float8_e8m0fnu"
+    scale_a, scale_b = (te.placeholder((n, 256 // block), scale_dtype) for n in (64, 32))
     k = te.reduce_axis((0, 256))
 
     def value(q, scale, row):
-        return q[row, k].astype("float32") * scale[row, k // 32].astype("float32")
+        return q[row, k].astype("float32") * scale[row, k // block].astype("float32")
 
     out = te.compute((64, 32), lambda i, j: te.sum(value(a, scale_a, i) * value(b, scale_b, j), k))
     func = te.create_prim_func([a, b, scale_a, scale_b, out])
-    assert "kind::mxf8f6f4.block_scale" in tvm_fp8.assembly(func, "sm_100a")
+    func = func.with_attr("fp8.unsigned_scales", True) if block == 16 else func
+    assert f"kind::{kind}.block_scale" in tvm_fp8.assembly(func, "sm_100a")

@@ -1,7 +1,7 @@
-"""MX scales: one e8m0 for each 32 values of K, which the tensor cores apply themselves.
+"""MX and NVFP4 scales: a byte for each 32 or 16 values of K, which the tensor cores apply themselves.
 
-A schedule says `sums += partial * scale_a[i] * scale_b[j]` after each MMA, as it does for any block scales.
-These passes fold the three steps into one instruction, and bring its scales to tensor memory.
+A schedule says `sums += partial * scale_a[i] * scale_b[j]` after each block, as it does for any block scales.
+This pass folds those steps into one instruction, and bring its scales to tensor memory.
 """
 
 from dataclasses import dataclass, replace
@@ -10,7 +10,6 @@ from typing import Any
 import tvm_ffi
 from tvm import tirx
 
-from ...hardware.formats import E8M0
 from ...ir import (
     Buffer,
     Expr,
@@ -28,6 +27,7 @@ from ...ir import (
     zero_filled,
 )
 from ...tensor_intrin import tcgen05
+from ...tensor_intrin.instruction import MatrixInstruction
 from ..layouts.shared import LINE
 from ..tiles import marks, ops
 from ..tiles.kernel import (
@@ -36,6 +36,7 @@ from ..tiles.kernel import (
     Kernel,
     Nest,
     in_role,
+    redirect,
     rewrite_loops,
     shared,
     unrolled,
@@ -44,13 +45,18 @@ from ..tiles.kernel import (
 from ..tiles.verify import refuse
 from .ops import CopyScales
 
-BLOCKS_A_WORD = LINE // tcgen05.K  # so a row's scales for one K tile are one word
+BLOCKS_A_WORD = 4  # a row's scales are fetched in words, and a word fills a column of tensor memory
 _COLUMNS = tcgen05.M // WARP  # the word of row 32c + l goes to lane l and column c of tensor memory
 
 
-def scale_bytes(rows: int) -> int:
+def scale_bytes(row: MatrixInstruction, rows: int) -> int:
     """Of one operand's scales in one stage."""
-    return int(ceil_div(rows, tcgen05.M) * tcgen05.M * BLOCKS_A_WORD)
+    return _columns(rows) * WARP * LINE // row.block
+
+
+def _columns(rows: int) -> int:
+    """Of tensor memory, for one word of each of so many rows."""
+    return int(ceil_div(rows, tcgen05.M) * _COLUMNS)
 
 
 def fold_scales(kernel: Kernel) -> Kernel:
@@ -60,7 +66,7 @@ def fold_scales(kernel: Kernel) -> Kernel:
     mma_async(partial, a, b)                  ->   copy_scales(scale_words)
     sum = f(sum, partial, scale_a, scale_b)        mma_async(sum, a, b)
     """
-    return _Folder(kernel).run() if kernel.instruction.modifier == tcgen05.MICROSCALED else kernel
+    return _Folder(kernel).run() if kernel.instruction.scales else kernel
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,9 @@ class _Words:
 class _Folder:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.analyzer = kernel, kernel.analyzer()
-        self.loop = kernel.k_loop
+        self.loop, self.instruction = kernel.k_loop, kernel.instruction
+        self.blocks = LINE // self.instruction.block  # of a K tile
+        self.words_a_row = self.blocks // BLOCKS_A_WORD
         self.row = tirx.Var("row", "int32")
         self.words: list[_Words] = []
 
@@ -86,7 +94,10 @@ class _Folder:
             mmas.append(self.fold(*steps[at - 1 : at + 2]))
             del steps[at - 1 : at + 2]
         self.require(all(marks.has(step, marks.COPY) for step in steps))
-        buffers = [shared("scale_words", [scale_bytes(x.rows) // 4], "uint32") for x in self.words]
+        count = self.instruction.shape.k // self.instruction.block
+        mmas = [self.join(mmas[at : at + count], count) for at in range(0, len(mmas), count)]
+        sizes = [scale_bytes(self.instruction, x.rows) for x in self.words]
+        buffers = [shared("scale_words", [size // BLOCKS_A_WORD], "uint32") for size in sizes]
         fetches = [self.fetch(words, buffer) for words, buffer in zip(self.words, buffers, strict=True)]
         copies = [
             CopyScales(buffer[0], self.column(at), int(buffer.shape[0]) // WARP)
@@ -100,13 +111,13 @@ class _Folder:
         if not holds:
             refuse(
                 (self.loop,),
-                f"{self.kernel.instruction.name} does all of `partial = 0; partial += a @ b.T; "
+                f"{self.instruction.name} does all of `partial = 0; partial += a @ b.T; "
                 "sums += partial * scale_a[i, block] * scale_b[j, block]`, which must be all that the loop "
-                f"computes. The scales are {E8M0.dtype}, read from global memory, in rows of a multiple of "
-                f"{BLOCKS_A_WORD} blocks",
+                f"computes. The scales are {self.instruction.scales[0].dtype}, read from global memory, in "
+                f"rows of a multiple of {self.blocks} blocks. A K tile is {self.blocks} blocks, in order",
             )
 
-    def fold(self, before: Stmt, mma: Any, after: Stmt) -> Expr:
+    def fold(self, before: Stmt, mma: Any, after: Stmt) -> ops.AsyncMma:
         step = ops.AsyncMma.of(mma)
         partial = step.d.source
         zero, update = (Nest.parse(step, marks.FRAGMENT) for step in (before, after))
@@ -125,14 +136,30 @@ class _Folder:
         corner = substitute(own, dict.fromkeys(update.variables, 0))
         return replace(step, d=corner, row_scales=of_rows, column_scales=of_columns, scale_byte=byte)
 
+    def join(self, blocks: list[ops.AsyncMma], count: int) -> ops.AsyncMma:
+        """One instruction takes `count` neighbouring blocks, whose scales lie in one word."""
+        first, size = blocks[0], self.instruction.block
+        self.require(len(blocks) == count and first.scale_byte % count == 0)
+        for at, other in enumerate(blocks):
+            a, b = (x.source[(*x.indices[:-1], x.indices[-1] + at * size)] for x in (first.a, first.b))
+            wanted = replace(first, a=a, b=b, scale_byte=first.scale_byte + at)
+            self.require(tvm_ffi.structural_equal(*map(self.simplified, (wanted, other))))
+        return first
+
+    def simplified(self, step: ops.AsyncMma) -> Stmt:
+        return redirect(
+            step.stmt(), lambda buffer, indices: (buffer, [*map(self.analyzer.simplify, indices)])
+        )
+
     def locate(self, scale: Expr, update: Nest, side: int) -> tuple[int, int]:
         """The scale's first column of tensor memory, and its byte there."""
         load, guards = zero_filled(scale)
         load = uncast(load)
-        self.require(isinstance(load, Load) and dtype_of(load) == E8M0.dtype and len(load.indices) > 1)
+        dtype = self.instruction.scales[side].dtype
+        self.require(isinstance(load, Load) and dtype_of(load) == dtype and len(load.indices) > 1)
         buffer, (*outer, block) = load.source, load.indices
-        byte = static(self.analyzer.simplify(block % BLOCKS_A_WORD))
-        whole = self.analyzer.can_prove(buffer.shape[-1] % BLOCKS_A_WORD == 0) and not buffer.strides
+        byte = static(self.analyzer.simplify(block % self.blocks))
+        whole = self.analyzer.can_prove(buffer.shape[-1] % self.blocks == 0) and not buffer.strides
         along_k = uses(guards, self.loop.loop_var) or uses(scale, update.variables[1 - side])
         self.require(buffer.scope() == "global" and byte is not None and whole and not along_k)
         assert byte is not None
@@ -142,19 +169,27 @@ class _Folder:
         known = [tvm_ffi.structural_equal([x.first, x.valid], [first, valid]) for x in self.words]
         if not any(known):
             self.words.append(_Words(first, valid, update.extents[side]))
-        return self.column([*known, True].index(True)), byte
+        word, byte = divmod(byte, BLOCKS_A_WORD)
+        return self.column([*known, True].index(True)) + word * _columns(update.extents[side]), byte
 
     def column(self, at: int) -> int:
-        return sum(scale_bytes(words.rows) // 4 // WARP for words in self.words[:at])
+        return sum(_columns(words.rows) * self.words_a_row for words in self.words[:at])
 
     def fetch(self, words: _Words, buffer: Buffer) -> Stmt:
-        """In the order that `tcgen05.cp` wants. Scales beyond the edge are zero, as their values are."""
-        lane = self.kernel.thread % WARP
+        """In the order that `tcgen05.cp` wants. Scales beyond the edge are zero, as their values are.
+
+        Neighbouring lanes take the words of one row, which share a sector.
+        """
+        each, lane = self.words_a_row, self.kernel.thread % WARP
+        word, (*outer, block) = lane % each, words.first.indices
+        source = words.first.source[(*outer, block + word * BLOCKS_A_WORD)]
 
         def one(turn: Expr) -> Expr:
-            to = buffer[turn // _COLUMNS * tcgen05.M + lane * _COLUMNS + turn % _COLUMNS]
-            copy = ops.CopyWord(to, words.first, tirx.all(self.row < words.rows, words.valid))
-            return substitute(copy.stmt(), {self.row: turn * WARP + lane})
+            column, row = turn // each, turn % each * (WARP // each) + lane // each
+            at = column // _COLUMNS * tcgen05.M + row * _COLUMNS + column % _COLUMNS
+            to = buffer[word * (_columns(words.rows) * WARP) + at]
+            copy = ops.CopyWord(to, source, tirx.all(self.row < words.rows, words.valid))
+            return substitute(copy.stmt(), {self.row: column * WARP + row})
 
         return unrolled("turn", int(buffer.shape[0]) // WARP, one)
 

@@ -9,7 +9,7 @@ from tvm.script import tirx as T
 from ...hardware.formats import E4M3, E8M0
 from ...ir import Expr, Stmt, bits, seq, when
 from ...tensor_intrin.instruction import MatrixInstruction
-from ...tensor_intrin.tcgen05 import MICROSCALED, WEIGHT_STATIONARY
+from ...tensor_intrin.tcgen05 import WEIGHT_STATIONARY
 from ..layouts.shared import CORE_ROWS
 from ..tiles import ops
 from ..tiles.kernel import COLUMN_GROUP, GROUP_VALUES, WARP, Kernel, registers
@@ -19,6 +19,7 @@ from .ops import AfterSync, Allocate, BeforeSync, CopyScales, ReadSums, ReleaseS
 _LANE = 1 << 16  # an address in tensor memory is a lane, which holds a row, and a column
 _SCALES = descriptors.encode_smem_descriptor_base_uint64(1, CORE_ROWS, 0)  # a chunk a row, with no swizzle
 _SCALE_BYTE_OF_A, _SCALE_BYTE_OF_B = 29, 4  # fields of the instruction descriptor
+_PACKED_KINDS = {E8M0.dtype: "mxf4", E4M3.dtype: "mxf4nvf4"}  # by the dtype of the scales
 _SCALE_COLUMNS_A_COPY = 4
 _MOST_GROUPS_A_LOAD = 16
 _MASK_WORDS = 4  # for each block: the rows of D to leave alone, of which there are none
@@ -28,15 +29,17 @@ def instruction_descriptor(row: MatrixInstruction, *transposed: bool) -> int:
     """The shape, the element types and the MN-major operands, which the mnemonic leaves out."""
     (m, n, k), blocks = row.shape, row.blocks
     shape = m * blocks, n, k, row.d.dtype
-    if row.modifier != MICROSCALED:
+    if not row.scales:
         encode = descriptors.encode_instr_descriptor_dense_uint32
         return int(encode(*shape, row.a.dtype, row.b.dtype, *(transposed or (False, False)), blocks))
+    encode = descriptors.encode_instr_descriptor_block_scaled_uint32
+    rest = row.scales[0].dtype, False, False, blocks
+    if row.a.packed:
+        return int(encode(*shape, row.a.dtype, row.b.dtype, *rest))
     # TVM bug: for two FP4 operands its encoder knows only kind::mxf4. The field of e4m3 is zero, so each
     # operand can be encoded beside that.
-    encode = descriptors.encode_instr_descriptor_block_scaled_uint32
     of_a, of_b = (
-        encode(*shape, *pair, E8M0.dtype, False, False)
-        for pair in ((row.a.dtype, E4M3.dtype), (E4M3.dtype, row.b.dtype))
+        encode(*shape, *pair, *rest) for pair in ((row.a.dtype, E4M3.dtype), (E4M3.dtype, row.b.dtype))
     )
     return int(of_a | of_b)
 
@@ -102,9 +105,10 @@ class Tcgen05(TensorCores):
             self.row, *(self.emitter.layouts[x.source].transposed for x in tiles)
         )
         operands = self.at(step.column), *map(self.descriptor, tiles)
-        if self.row.modifier == MICROSCALED:
+        if self.row.scales:
             descriptor |= int(step.scale_byte) << _SCALE_BYTE_OF_A | int(step.scale_byte) << _SCALE_BYTE_OF_B
-            text = f"tcgen05.mma.{self.group}.kind::mxf8f6f4.block_scale.scale_vec::1X"
+            kind = _PACKED_KINDS[self.row.scales[0].dtype] if self.row.a.packed else "mxf8f6f4"
+            text = f"tcgen05.mma.{self.group}.kind::{kind}.block_scale.block{self.row.block}"
             scales = self.at(step.row_scales), self.at(step.column_scales)
             return ptx(text, *operands, u32(descriptor), *scales, step.accumulate)
         form = f"{self.group}.kind::{'f16' if bits(self.row.a.dtype) == 16 else 'f8f6f4'}"

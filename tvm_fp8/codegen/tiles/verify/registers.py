@@ -6,7 +6,6 @@ import tvm_ffi
 from tvm import tirx
 
 from ....ir import Buffer, Expr, Load, dtype_of, find, is_zero, itemsize, overshoot, static, substitute, uses
-from ....tensor_intrin import tcgen05
 from ..kernel import COLUMN_GROUP, Nest, accesses
 from ..marks import CLUSTER, STAGES, TILE, WARPGROUP
 from ..ops import AsyncMma
@@ -47,7 +46,7 @@ class _Checker:
         if (first := operands[0]).source.scope() == "local":
             rank = len(first.indices)
             self.layout(path, first.source, list(first.indices), [rank - 2, rank - 1], self.shape.k)
-        if self.outline.row.modifier == tcgen05.MICROSCALED:  # `fold_scales` has stricter rules
+        if self.outline.row.scales:  # `fold_scales` has stricter rules
             return
         along_k = [x.indices[-1] for x in operands]
         k_steps = {loop for loop in path if not loop.annotations and uses(along_k, loop.loop_var)}
