@@ -204,12 +204,20 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(change, message):
 @pytest.mark.parametrize(
     ("stated", "message"),
     [
-        ({"quant_method": "awq", "bits": 4}, "method 'awq'"),
-        ({"quant_method": "mxfp4"}, "method 'mxfp4'"),
+        ({"quant_method": "bitsandbytes"}, "method 'bitsandbytes'"),
+        ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "format 'gemv'"),
+        ({"quant_method": "awq", "bits": 4, "backend": "llm-awq"}, "format 'llm-awq'"),
+        ({"quant_method": "awq", "bits": 4, "zero_point": False}, "with zero points"),
+        ({"quant_method": "gptq", "bits": 3}, "to int3"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "format 'marlin'"),
+        ({"quant_method": "gptq", "bits": 4, "is_marlin_format": True}, "format 'marlin'"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "rotation"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24", "config_groups": {
+            "0": {"weights": {"num_bits": 4}}}}, "marlin-24"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "experts in fp4"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
         ({"quant_method": "compressed-tensors", "config_groups": {
-            "0": {"weights": {"num_bits": 4}}}}, "to int4"),
+            "0": {"weights": {"num_bits": 3}}}}, "to int3"),
         ({"quant_method": "compressed-tensors", "transform_config": {
             "config_groups": {"u": {"apply": [{"location": "input"}]}}}}, "rotates activations"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "malformed"),

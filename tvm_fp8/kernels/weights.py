@@ -200,6 +200,13 @@ def unpack_func(spec: WeightSpec, n: int, k: int, block: tuple[int, int] | None,
     return _function([*weight.arguments, *coarse, te.compute(weight.shape, element, "out")])
 
 
+def codes_func(spec: WeightSpec, n: int, k: int) -> tirx.PrimFunc:
+    """`main(words, codes)`, for a batch: the inverse of `pack_func`, with a byte for each code."""
+    weight = Weight(spec, (te.var("batch", "int64"),), n, k)
+    codes = te.compute(weight.shape, lambda *at: weight.code(*at).astype("uint8"), "codes")
+    return _function([weight.words, codes])
+
+
 def cast_func(source: str, dtype: str) -> tirx.PrimFunc:
     """`main(x, y)`, on flat arrays. A 4-bit integer comes in a byte of its own."""
     x = te.placeholder((te.var("size", "int64"),), "uint8" if bits(source) < 8 else source, "x")

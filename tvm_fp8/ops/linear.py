@@ -1,18 +1,20 @@
-"""Whole layers on FP8 weights. Each is one plan, so the host pays for one call whatever its kernels.
+"""Whole layers on narrow weights. Each is one plan, so the host pays for one call whatever its kernels.
 
 An input is compact, of shape (..., K). A weight's scales are as `weights.stored_block_of` takes them.
 """
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from ..errors import Error
 from ..kernels.gemm import BLOCK
 from ..kernels.mixing import mixing_func
-from ..runtime.arrays import CPU, Array
+from ..runtime.arrays import CPU, Array, dtype_name
 from ..runtime.cache import Kernel
-from . import operands, weights
+from . import narrow, operands, weights
 from .dispatch import kernel_for
+from .parts import PackedWeight
 from .plan import Plan
 from .program import Operation
 from .quantize import _quantize
@@ -35,6 +37,27 @@ def linear(
         q, scale_q = _quantized(plan, x, weight, scale)
     y = _product(plan, x, operands.check(q, weight, scale_q, scale, bias, x.dtype, accumulate, "plain"))
     return (y, q, scale_q) if keep else y
+
+
+@Operation
+def narrow_linear(
+    plan: Plan,
+    x: Array,
+    words: Array,
+    scales: Array | None,
+    zeros: Array | None,
+    coarse: Array | None,
+    bias: Array | None,
+    form: str,
+    out_dtype: Any,
+    accumulate: str,
+) -> Array:
+    """`x @ weight.T + bias`, for a packed weight given as its arrays and its `weights.form_of`."""
+    arrays = [replace(y, dtype="uint32") if y and y.dtype == "int32" else y for y in (words, scales, zeros)]
+    weight = PackedWeight(*weights.parsed_form(form), (*arrays, coarse))
+    rows, dtype = _rows(x, weight.shape[1]), dtype_name(out_dtype)
+    inputs = narrow.check(plan, rows, weight, None, None, bias, dtype, accumulate, "plain")
+    return _product(plan, x, inputs.legal(plan))
 
 
 @Operation
@@ -84,17 +107,20 @@ def check_input(shape: tuple[int, ...], dtype: str, k: int) -> None:
         )
 
 
+def _rows(x: Array, k: int) -> Array:
+    check_input(x.shape, x.dtype, k)
+    return x.view((math.prod(x.shape[:-1]), k))
+
+
 def _quantized(plan: Plan, x: Array, weight: Array, scale: Array) -> tuple[Array, Array]:
     block = weights.activation_block(weights.stored_block_of(weight.shape, scale.shape, scale.dtype))
-    check_input(x.shape, x.dtype, weight.shape[1])
-    rows = x.view((math.prod(x.shape[:-1]), x.shape[-1]))
-    dtype = weights.activation_dtype(weight.dtype)
+    rows, dtype = _rows(x, weight.shape[1]), weights.activation_dtype(weight.dtype)
     return _quantize.planner(plan, rows, dtype, block, False, False, False)  # type: ignore[return-value]
 
 
 def _product(plan: Plan, x: Array, inputs: operands.Operands) -> Array:
     m, n = inputs.out_shape
-    y = plan.empty((*x.shape[:-1], n), x.dtype)
+    y = plan.empty((*x.shape[:-1], n), inputs.spec.out_dtype)
     if y.size:
         plan.launch(kernel_for(inputs.spec, m, plan.target), *inputs.packed(plan), y.view((m, n)))
     return y

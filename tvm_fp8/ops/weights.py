@@ -1,14 +1,19 @@
-"""How a linear layer's FP8 weight is scaled, whatever the framework."""
+"""How a linear layer's weight is scaled, whatever the framework."""
 
+import functools
+import json
 from collections.abc import Iterable
+from dataclasses import asdict
 from numbers import Integral
 from typing import Any
 
 from ..errors import Error
 from ..hardware.formats import E8M0
 from ..kernels.gemm import BLOCK, Scale
+from ..kernels.weights import Layout, WeightSpec
 from ..runtime.arrays import Shape
 from .operands import FNUZ, scale_shapes
+from .parts import PackedWeight
 from .quantize import MX, ROW
 
 Block = tuple[int, int] | None
@@ -73,3 +78,15 @@ def activation_block(weight: Block) -> tuple[int, int]:
 
 def activation_dtype(weight: str) -> str:
     return FNUZ[0] if weight in FNUZ else DTYPE
+
+
+def form_of(weight: PackedWeight) -> str:
+    """All of a packed weight but its arrays, as text, which a framework's graph can hold."""
+    assert weight.spec
+    return json.dumps([weight.shape, asdict(weight.spec) | {"layout": weight.spec.layout.name}])
+
+
+@functools.cache
+def parsed_form(form: Any) -> tuple[Shape, WeightSpec]:
+    shape, fields = json.loads(form)
+    return tuple(shape), WeightSpec(**fields | {"layout": Layout[fields["layout"]]})

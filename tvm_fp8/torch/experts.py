@@ -15,18 +15,12 @@ from .layers import Quantized, checked_accumulate, checked_floats, frozen
 _SCALE = "_scale_inv"
 
 
-class Experts(Quantized):
-    """Stands in for a module that follows transformers' experts interface, with the same names and axes.
-
-    `projections` holds (G, N, K) weights with their 3-D scales. Where the module keeps its weights as
-    (G, K, N), ours are transposed views, so that a state dict never leaves the order of the axes in doubt.
-    """
+class Routed(Quantized):
+    """Stands in for a module that follows transformers' experts interface. A subclass holds the weights."""
 
     is_transposed: bool
 
-    def __init__(
-        self, original: nn.Module, projections: dict[str, tuple[Tensor, Tensor]], accumulate: str
-    ) -> None:
+    def __init__(self, original: nn.Module, accumulate: str) -> None:
         super().__init__()
         self.__dict__.update(
             {k: v for k, v in vars(original).items() if k not in vars(self) and k != "forward"}
@@ -36,26 +30,7 @@ class Experts(Quantized):
         self._non_persistent_buffers_set.update(original._non_persistent_buffers_set)
         self._modules.update(original._modules)
         self._original: Any = type(original)  # whose methods say what happens between the GEMMs
-        self._names, self.accumulate = tuple(projections), checked_accumulate(accumulate)
-        for name, (weight, scale) in projections.items():
-            self.register_parameter(name, frozen(turned(self, weight.contiguous())))
-            self.register_buffer(name + _SCALE, turned(self, scale.contiguous()))
-
-    @classmethod
-    def from_float(cls, original: nn.Module, block: weights.Block, *, accumulate: str) -> "Experts":
-        block = weights.checked_block(block)
-        projections = {
-            name: _quantized(original, name, getattr(original, name), block) for name in names(original)
-        }
-        return cls(original, projections, accumulate)
-
-    @property
-    def block(self) -> weights.Block:
-        weight, scale = (turned(self, getattr(self, "down_proj" + suffix)) for suffix in ("", _SCALE))
-        return weights.stored_block_of(weight.shape[1:], scale.shape[1:], dtype_name(scale.dtype))
-
-    def scaled_weights(self) -> dict[str, str]:
-        return {name: name + _SCALE for name in self._names}
+        self._names, self.accumulate = names(original), checked_accumulate(accumulate)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """No shape depends on the routing, so the host waits for nothing."""
@@ -76,6 +51,42 @@ class Experts(Quantized):
         places = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
         total = functional.mix(y, places.view(-1, chosen), factors)
         return total.to(hidden_states.dtype).view(*hidden_states.shape[:-1], y.shape[-1])
+
+    def _project(self, name: str, x: Tensor, offsets: Tensor, rows: Tensor | None) -> Tensor:
+        """`x[rows]`, or all of `x`, by the weights of that name."""
+        raise NotImplementedError
+
+
+class Experts(Routed):
+    """With FP8 weights, which keep the module's names and axes.
+
+    `projections` holds (G, N, K) weights with their 3-D scales. Where the module keeps its weights as
+    (G, K, N), ours are transposed views, so that a state dict never leaves the order of the axes in doubt.
+    """
+
+    def __init__(
+        self, original: nn.Module, projections: dict[str, tuple[Tensor, Tensor]], accumulate: str
+    ) -> None:
+        super().__init__(original, accumulate)
+        for name, (weight, scale) in projections.items():
+            self.register_parameter(name, frozen(turned(self, weight.contiguous())))
+            self.register_buffer(name + _SCALE, turned(self, scale.contiguous()))
+
+    @classmethod
+    def from_float(cls, original: nn.Module, block: weights.Block, *, accumulate: str) -> "Experts":
+        block = weights.checked_block(block)
+        projections = {
+            name: _quantized(original, name, getattr(original, name), block) for name in names(original)
+        }
+        return cls(original, projections, accumulate)
+
+    @property
+    def block(self) -> weights.Block:
+        weight, scale = (turned(self, getattr(self, "down_proj" + suffix)) for suffix in ("", _SCALE))
+        return weights.stored_block_of(weight.shape[1:], scale.shape[1:], dtype_name(scale.dtype))
+
+    def scaled_weights(self) -> dict[str, str]:
+        return {name: name + _SCALE for name in self._names}
 
     def extra_repr(self) -> str:
         return f"{tuple(getattr(self, self._names[0]).shape)}, block={self.block}"
@@ -99,7 +110,7 @@ class Experts(Quantized):
 
 def names(module: nn.Module) -> tuple[str, ...]:
     """Those of its two weights, if the module is one of float experts that `Experts` can stand in for."""
-    if isinstance(module, Experts) or not all(
+    if isinstance(module, Routed) or not all(
         hasattr(module, x) for x in ("has_gate", "has_bias", "is_transposed")
     ):
         return ()

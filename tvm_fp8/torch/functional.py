@@ -1,6 +1,6 @@
 """What the layers call. It goes through torch's dispatcher only if something there must see the call."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ def linear(
     """`kind` is the layer's `ops.activation_format`."""
     if not is_unobserved(x, weight, bias):
         if isinstance(x, Tensor) and x.is_nested:
-            return _nested(x, linear(_values(x), weight, scale, bias, accumulate, kind))
+            return over_nested(lambda rows: linear(rows, weight, scale, bias, accumulate, kind), x)
         return ops.linear(autocast(x), weight, scale, bias, accumulate)
     memo = sharing.memo_for(x)
     if memo is None:
@@ -79,12 +79,9 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
-def _values(nested: Tensor) -> Tensor:
-    return nested.values() if nested.layout == torch.jagged else torch.cat(nested.unbind())
-
-
-def _nested(like: Tensor, values: Tensor) -> Tensor:
-    if like.layout == torch.jagged:
-        jagged = like.offsets(), like.lengths(), like._ragged_idx
-        return torch.nested.nested_tensor_from_jagged(values, *jagged)
-    return torch.nested.as_nested_tensor(values.split([len(x) for x in like.unbind()]))
+def over_nested(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if x.layout == torch.jagged:
+        return torch.nested.nested_tensor_from_jagged(
+            layer(x.values()), x.offsets(), x.lengths(), x._ragged_idx
+        )
+    return torch.nested.as_nested_tensor(layer(torch.cat(x.unbind())).split([len(y) for y in x.unbind()]))

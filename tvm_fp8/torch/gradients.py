@@ -12,6 +12,7 @@ from torch.nn.functional import silu
 
 from ..errors import Error
 from . import ops
+from .narrow import ops as narrow_ops
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -56,6 +57,11 @@ def _of_bias(gradient: Tensor) -> Tensor:
     return gradient.reshape(-1, gradient.shape[-1]).sum(0)
 
 
+def _of_biases(gradient: Tensor, offsets: Tensor) -> Tensor:
+    groups = torch.bucketize(torch.arange(gradient.shape[0], device=offsets.device), offsets[1:], right=True)
+    return gradient.new_zeros((offsets.shape[0] - 1, gradient.shape[1])).index_add(0, groups, gradient)
+
+
 def _product(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
     found = {0: _through(gradient, *ctx.saved_tensors)} if ctx.needs_input_grad[0] else {}
     return found | ({3: _of_bias(gradient)} if ctx.needs_input_grad[3] else {})
@@ -78,11 +84,14 @@ def _grouped_linear(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
     found = {0: _grouped_backward(gradient, weight, scale, offsets)}
     if rows is not None:
         found[0] = gradient.new_zeros(ctx.forms[0][0]).index_add(0, rows, found[0])
-    if ctx.needs_input_grad[3]:
-        groups = torch.bucketize(
-            torch.arange(gradient.shape[0], device=offsets.device), offsets[1:], right=True
-        )
-        found[3] = gradient.new_zeros(ctx.forms[3][0]).index_add(0, groups, gradient)
+    return found | ({3: _of_biases(gradient, offsets)} if ctx.needs_input_grad[3] else {})
+
+
+def _narrow_linear(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
+    offsets, form = ctx.saved_tensors[-1], ctx.options[0]
+    found = {0: narrow_ops.backward(gradient, *ctx.saved_tensors, form)} if ctx.needs_input_grad[0] else {}
+    if ctx.needs_input_grad[5]:
+        found[5] = _of_bias(gradient) if offsets is None else _of_biases(gradient, offsets)
     return found
 
 
@@ -91,6 +100,7 @@ def _register(op: Any, differentiate: Any = lambda *_: {}, saved: tuple[int, ...
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
+        ctx.options = [x for x in inputs if isinstance(x, str)]
         ctx.save_for_backward(*(inputs[at] for at in saved))
 
     def backward(ctx: Any, *gradients: Tensor) -> Gradients:
@@ -111,3 +121,4 @@ def register() -> None:
     _register(ops.product, _product, (1, 2))
     _register(ops.gated_mlp, _gated_mlp, tuple(range(7)))
     _register(ops.grouped_linear, _grouped_linear, (1, 2, 4, 5))
+    _register(narrow_ops.linear, _narrow_linear, (1, 2, 3, 4, 6))

@@ -16,19 +16,23 @@ from ..runtime.arrays import dtype_name
 from . import functional, ops
 
 E8M0 = torch.float8_e8m0fnu
-_BITS = {1: torch.uint8, 4: torch.int32}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Quantized(nn.Module):
-    """A module that holds FP8 weights and their scales."""
+    """A module that holds narrow weights and their scales."""
 
     def scaled_weights(self) -> dict[str, str]:
-        """The name of each weight, with that of its scales."""
+        """The name of each FP8 weight, with that of its scales."""
         raise NotImplementedError
+
+    def uncast(self) -> list[Tensor]:
+        """The tensors whose dtypes are part of the format."""
+        return [getattr(self, name) for pair in self.scaled_weights().items() for name in pair]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`model.half()` must not cast a weight or its scales, so `fn` sees them as integers."""
-        own = [getattr(self, name) for pair in self.scaled_weights().items() for name in pair]
+        own = self.uncast()
 
         def keeping_dtype(x: Tensor) -> Tensor:
             if not any(x is y for y in own):
@@ -87,7 +91,7 @@ class Linear(Quantized, nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if type(weight) is not nn.Parameter and _is_sharded(weight):
+        if type(weight) is not nn.Parameter and is_sharded(weight):
             from . import sharding
 
             local = functools.partial(functional.linear, accumulate=self.accumulate, kind=self._kind)
@@ -99,7 +103,7 @@ class Linear(Quantized, nn.Linear):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Tensor parallelism shards a layer's weight by this call, and knows nothing of its scales."""
-        if name == "weight" and _is_sharded(param):
+        if name == "weight" and is_sharded(param):
             from . import sharding
 
             setattr(self, self._scale_name, sharding.sharded_scale(param, self.scale, self.block))
@@ -182,7 +186,7 @@ def can_fuse(gate: Any, up: Any, down: Any) -> bool:
         and gate.out_features % BLOCK == 0
         and gate._parameters["bias"] is None
         and up._parameters["bias"] is None
-        and not _is_sharded(first)
+        and not is_sharded(first)
         and first.shape == second.shape
         and first.dtype == second.dtype
         and first.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -206,7 +210,7 @@ def float_weight(layer: nn.Module) -> Tensor | None:
 def checked_floats(weight: Tensor) -> Tensor:
     if weight.is_meta:
         raise Error("the layer's weight is on the meta device: load its values first")
-    if _is_sharded(weight):
+    if is_sharded(weight):
         raise Error("the layer is sharded: `convert` the model first, and shard it afterwards")
     if dtype_name(weight.dtype) not in FLOATS:
         raise Error(f"the layer's weight is {weight.dtype}: cast the model to one of {', '.join(FLOATS)}")
@@ -227,6 +231,6 @@ def frozen(x: Tensor) -> nn.Parameter:
     return nn.Parameter(x.detach(), requires_grad=False)
 
 
-def _is_sharded(x: Any) -> bool:
+def is_sharded(x: Any) -> bool:
     """Importing DTensor takes a second, so only those who use it pay."""
     return type(x).__name__ == "DTensor"

@@ -16,13 +16,19 @@ from transformers.core_model_loading import (
 from ..ops.quantize import MX, ROW
 from . import experts
 from .layers import Quantized, float_weight
+from .narrow.layers import Narrow
+from .narrow.layouts import METHOD
 from .pretrained import stacks_experts
 
 _SCALE = "_scale_inv"
 
 
 def describe(model: Any) -> None:
-    if layers := {name: x for name, x in model.named_modules() if isinstance(x, Quantized)}:
+    layers = {name: x for name, x in model.named_modules() if isinstance(x, Quantized)}
+    if any(isinstance(x, Narrow) for x in layers.values()):  # its state dict as it is, for `load` alone
+        _own_config(model)
+        model.config.quantization_config, model._weight_conversions = {"quant_method": METHOD}, []
+    elif layers:
         _own_config(model)
         model.config.quantization_config = _quantization_config(model, layers)
         model._weight_conversions = _saving_rules(model, layers)

@@ -1,4 +1,4 @@
-"""Reads FP8 checkpoints: their files, what their tensors mean, and where each goes in a model."""
+"""Reads checkpoints: their files, what their tensors mean, and where each goes in a model."""
 
 from .loading import load
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from ...errors import Error
 from .. import pretrained
 from .config import Config
-from .values import Computed, Stacked, Stored, Value
+from .values import Computed, Entry, Stacked, Stored, Value
 
 # Calibrated scales of activations, of attention and of the KV cache. Ours are measured on every call.
 _CALIBRATED = (
-    r"(^|[._])(input|output|activation|q|k|v|kv|prob)_(scale(_ub)?|zero_point)$",
+    r"(^|[._])(input|output|activation|q|k|v|kv|prob)_((global_)?scale(_ub)?|zero_point)$",
     r"(^|\.)(scale_input|qscale_act|kv_cache_scaling_factor)$",
 )
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")  # older releases of transformers saved them
@@ -38,7 +38,7 @@ def is_spare(model: nn.Module, config: Config, keys: list[str]) -> Callable[[str
 
 
 def renamed(
-    model: Any, stored: dict[str, Stored], wanted: Mapping[str, Tensor]
+    model: Any, stored: dict[str, Entry], wanted: Mapping[str, Tensor]
 ) -> tuple[dict[str, Value], list[str]]:
     """The values by the model's keys, as `from_pretrained` finds them, and the keys that have no place."""
     from transformers.core_model_loading import dot_natural_key, rename_source_key
@@ -46,7 +46,7 @@ def renamed(
     renamings, converters = pretrained.conversions(model)
     found: dict[str, Value] = {}
     unknown, by_pattern = [], {pattern: x for x in converters for pattern in x.source_patterns}
-    sources: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
+    sources: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=dot_natural_key):
         target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
         if target not in wanted:
@@ -63,7 +63,7 @@ def renamed(
 
 
 def _converted(
-    model: Any, converter: Any, target: str, parts: dict[str, list[Stored]], wanted: Tensor
+    model: Any, converter: Any, target: str, parts: dict[str, list[Entry]], wanted: Tensor
 ) -> Mapping[str, Value]:
     if pretrained.stacks_experts(converter):
         columns = [parts.get(pattern, []) for pattern in converter.source_patterns]
@@ -83,7 +83,7 @@ def _converted(
     ):
         return {target: first if operation.check_dims and first.shape == wanted.shape else first.transposed()}
 
-    def run(read: Callable[[Stored], Tensor]) -> dict[str, Any]:
+    def run(read: Callable[[Entry], Tensor]) -> dict[str, Any]:
         fresh = copy.deepcopy(converter)
         for pattern, column in parts.items():
             for x in column:
@@ -92,7 +92,9 @@ def _converted(
         return {key: x[0] if isinstance(x, list) else x for key, x in results.items()}
 
     def result(key: str) -> Callable[[], Tensor]:
-        return lambda: run(lambda x: x.floats() if x.is_fp8 else x.codes())[key]
+        return lambda: run(
+            lambda x: x.codes() if isinstance(x, Stored) and not x.is_quantized else x.floats()
+        )[key]
 
     for x in every:
         x.check_scales()
@@ -102,9 +104,10 @@ def _converted(
         raise Error(
             f"cannot make `{target}` from `{first.key}` ({error}): build the model from its config"
         ) from None
-    is_fp8 = any(x.is_fp8 for x in every)
+    is_quantized = any(x.is_quantized for x in every)
     return {
-        key: Computed(tuple(form.shape), first.device, result(key), is_fp8) for key, form in forms.items()
+        key: Computed(tuple(form.shape), first.device, result(key), is_quantized)
+        for key, form in forms.items()
     }
 
 

@@ -2,8 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,14 +14,15 @@ from ...ir import ceil_div
 from ...ops.quantize import MX, ROW
 from ...ops.weights import GROUP, SQUARE
 from ..layers import E8M0, is_fp8
-from .config import Blocks
+from ..narrow import layouts
+from ..narrow.codes import Codes
 from .files import Tensors
 
 Block = tuple[int, int]
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_weight_scale")  # after a weight's whole name
 _SCALE_NAMES = ("scale", "scale_weight", "qscale_weight")  # in place of "weight"
-_SUB_BYTE = re.compile(r"(\.qweight|weight_packed|weight_scale_2|weight_global_scale|_proj_blocks)$")
+_SUB_BYTE = re.compile(r"(\bqweight|weight_packed|weight_scale_2|weight_global_scale|_proj_blocks)$")
 
 
 class Value:
@@ -28,7 +30,7 @@ class Value:
 
     shape: tuple[int, ...]
     device: torch.device
-    is_fp8 = False
+    is_quantized = False
 
     def fill(self, out: Tensor) -> None:
         """Writes the values, with any scales applied."""
@@ -39,15 +41,26 @@ class Value:
 
     def kernel_block(self) -> Block | None:
         """The block, of those that our kernels take, which holds these scales exactly."""
-        return None
+        return next(iter(self.kernel_blocks()), None)
+
+    def kernel_blocks(self) -> list[Block]:
+        """All that would do, the best first."""
+        return []
 
     def quantized(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """New FP8 values, and their scales for `kernel_block`."""
         raise NotImplementedError
 
+    def narrow_form(self) -> Hashable:
+        """If it can be packed, what the weights that are packed together must agree in. Else None."""
+        return None
+
+    def narrow(self, device: torch.device) -> Codes:
+        raise NotImplementedError
+
     def transposed(self) -> "Value":
         shape = (*self.shape[:-2], *self.shape[:-3:-1])
-        return Computed(shape, self.device, lambda: self.floats().mT, self.is_fp8)
+        return Computed(shape, self.device, lambda: self.floats().mT, self.is_quantized)
 
     def floats(self) -> Tensor:
         self.fill(out := torch.empty(self.shape, dtype=torch.float32, device=self.device))
@@ -59,7 +72,7 @@ class Computed(Value):
     shape: tuple[int, ...]
     device: torch.device
     compute: Callable[[], Tensor]
-    is_fp8: bool = False
+    is_quantized: bool = False
 
     def fill(self, out: Tensor) -> None:
         out.copy_(self.compute())
@@ -79,7 +92,7 @@ class Stored(Value):
     def __post_init__(self) -> None:
         form = self._turn(self.tensors.forms[self.key])
         self.shape, self.dtype, self.device = tuple(form.shape), form.dtype, self.tensors.device(self.key)
-        self.is_fp8 = self.scale is not None
+        self.is_quantized = self.scale is not None
 
     def fill(self, out: Tensor) -> None:
         if self.scale is None:
@@ -98,11 +111,7 @@ class Stored(Value):
         if self.scale:
             self.block()
 
-    def kernel_block(self) -> Block | None:
-        return next(iter(self.kernel_blocks()), None)
-
     def kernel_blocks(self) -> list[Block]:
-        """All that would do, the best first."""
         if self.scale is None or (self.zero and self.tensors.read(self.zero).float().any()):
             return []
         own, powers_of_two = self.block(), self.tensors.forms[self.scale].itemsize == 1
@@ -176,10 +185,43 @@ class Stored(Value):
         return x.mT if self.turned else x
 
 
+@dataclass
+class Narrow(Value):
+    """An integer or FP4 weight of the checkpoint."""
+
+    layout: layouts.Layout
+    device: torch.device
+    turned: bool
+    is_quantized = True
+
+    def __post_init__(self) -> None:
+        *lead, n, k = self.layout.shape
+        self.key, self.shape = self.layout.key, (*lead, k, n) if self.turned else (*lead, n, k)
+
+    def fill(self, out: Tensor) -> None:
+        values = self.narrow(out.device).floats()
+        out.copy_(values.mT if self.turned else values)
+
+    def narrow_form(self) -> Hashable:
+        layout = self.layout
+        if self.turned or not layout.length or (len(self.shape) > 2 and not layout.is_sorted):
+            return None
+        return layout.scale_dtype, layout.group_sizes
+
+    def narrow(self, device: torch.device) -> Codes:
+        return self.layout.read(device)
+
+    def transposed(self) -> "Narrow":
+        return replace(self, turned=not self.turned)
+
+
+Entry = Stored | Narrow
+
+
 class Stacked(Value):
     """`parts[g]` holds expert g's weights, which follow one another along the rows."""
 
-    def __init__(self, parts: list[list[Stored]]) -> None:
+    def __init__(self, parts: list[list[Any]]) -> None:
         self.parts, first = parts, parts[0][0]
         self.every = [part for expert in parts for part in expert]
         if odd := next((x for x in self.every if x.shape != first.shape or len(x.shape) != 2), None):
@@ -187,7 +229,7 @@ class Stacked(Value):
                 f"`{odd.key}` has shape {odd.shape}, unlike its fellow experts: fetch the checkpoint again"
             )
         self.shape = (len(parts), len(parts[0]) * first.shape[0], first.shape[1])
-        self.device, self.is_fp8 = first.device, any(part.is_fp8 for part in self.every)
+        self.device, self.is_quantized = first.device, any(part.is_quantized for part in self.every)
 
     def fill(self, out: Tensor) -> None:
         for part, place in self._places(out):
@@ -218,17 +260,45 @@ class Stacked(Value):
             its_scales.copy_(part.scales(block))
         return codes, scale
 
-    def _places(self, whole: Tensor) -> Iterator[tuple[Stored, Tensor]]:
+    def narrow_form(self) -> Hashable:
+        """Experts read one input, so none can have an order of its own."""
+        forms = {part.narrow_form() for part in self.every}
+        is_one = len(forms) == 1 and None not in forms
+        return forms.pop() if is_one and all(part.layout.is_sorted for part in self.every) else None
+
+    def narrow(self, device: torch.device) -> Codes:
+        wholes: dict[str, Tensor] = {}
+        for at, part in enumerate(self.every):
+            codes = part.narrow(device)
+            for name in ("q", "scale", "zero", "coarse"):
+                if (x := getattr(codes, name)) is not None:
+                    if name not in wholes:
+                        shape = (len(self.every), part.shape[0], x.shape[-1] if x.ndim else 1)
+                        wholes[name] = torch.zeros(shape, dtype=x.dtype, device=device)
+                    wholes[name][at] = x
+        return Codes(groups=codes.groups, **{name: x.view(*self.shape[:2], -1) for name, x in wholes.items()})
+
+    def _places(self, whole: Tensor) -> Iterator[tuple[Any, Tensor]]:
         for expert, matrix in zip(self.parts, whole, strict=True):
             yield from zip(expert, matrix.chunk(len(expert)), strict=True)
 
 
-def paired(tensors: Tensors, stated: Blocks, wanted: Container[str]) -> dict[str, Stored]:
+def paired(tensors: Tensors, scheme: layouts.Scheme, wanted: Container[str]) -> dict[str, Entry]:
     """Each tensor that is no other's scale or zero point. The keys that the model has are never those."""
-    forms, found, taken = tensors.forms, {}, set()
+    narrow: dict[str, Entry] = {}
+    forms, found, taken = dict(tensors.forms), {}, set()
+    for layout in layouts.find(tensors, scheme, wanted):
+        if layout.key in narrow or (layout.key in forms and layout.key not in layout.keys.values()):
+            raise Error(f"the checkpoint holds `{layout.key}` in two forms: remove one")
+        narrow[layout.key] = Narrow(layout, tensors.device(layout.keys["q"]), layout.turned)
+        for key in layout.keys.values():
+            del forms[key]
     for key in forms:
         if _SUB_BYTE.search(key) and key not in wanted:
-            raise Error(f"`{key}` belongs to weights of fewer than 8 bits: use an FP8 or a float checkpoint")
+            raise Error(
+                f"`{key}` belongs to weights of fewer than 8 bits, in a format that nothing names: "
+                "pass the folder with the config.json that has their `quantization_config`"
+            )
         names = [key + suffix for suffix in _SCALE_SUFFIXES]
         if is_fp8(forms[key].dtype) and key.rpartition(".")[2] == "weight":
             names += [key.removesuffix("weight") + name for name in _SCALE_NAMES]
@@ -236,13 +306,21 @@ def paired(tensors: Tensors, stated: Blocks, wanted: Container[str]) -> dict[str
         if forms[key].ndim < 2 or (forms[key].itemsize > 1 and key.rpartition(".")[2] != "weight"):
             scale = None
         zero = f"{key}_zero_point" if scale and f"{key}_zero_point" in forms else None
-        found[key] = Stored(tensors, key, scale, zero, stated)
+        found[key] = Stored(tensors, key, scale, zero, scheme.blocks)
         taken |= {scale, zero}
-    return {key: value for key, value in found.items() if key not in taken}
+    return narrow | {key: value for key, value in found.items() if key not in taken}
 
 
-def check(value: Stored, wanted: torch.dtype) -> None:
+def is_idle_bias(key: str, entries: dict[str, Entry]) -> bool:
+    """AutoGPTQ gives every layer a bias, of zeros where the model has none."""
+    bias, weight = entries[key], entries.get(key.removesuffix("bias") + "weight")
+    return isinstance(weight, Narrow) and isinstance(bias, Stored) and not bias.codes().float().any()
+
+
+def check(value: Entry, wanted: torch.dtype) -> None:
     """Refuses bytes that would be taken for something that they are not."""
+    if isinstance(value, Narrow):
+        return
     forms, key = value.tensors.forms, value.key
     if value.scale is None:
         if value.dtype != wanted and wanted.is_floating_point and is_fp8(value.dtype):
