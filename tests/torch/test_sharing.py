@@ -5,11 +5,15 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+import tvm_fp8
 from tests.support.torch_models import (
     WIDTH,
+    assert_near,
     fp8,
     nn,
     on_each_device,
+    rounded,
+    widened,
 )
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -44,6 +48,34 @@ def test_one_input_is_quantized_once(device, way, launches):
         with torch.set_grad_enabled(way == "gradients"):
             assert torch.equal(run(x), expected)
         assert launches == ["quantize_func"] + ["gemm_func"] * 3
+
+
+@on_each_device
+@pytest.mark.parametrize("way", ["eager", "compiled", "dynamic"])
+def test_few_rows_are_not_quantized(device, way, launches):
+    model = fp8.convert(Attention().to(device))
+    options = {"fullgraph": True, "backend": "aot_eager", "dynamic": way == "dynamic"}
+    torch.compiler.reset()
+    run = model if way == "eager" else torch.compile(model, **options)
+    weights = torch.stack([widened(x.weight, x.scale) for x in model.children()])
+    for rows in (16, 17):
+        x = torch.randn(rows, WIDTH, dtype=torch.float16, device=device)
+        launches.clear()
+        assert_near(run(x), (x.double() if rows == 16 else rounded(x, 128)) @ weights.mT, 2e-3)
+        quantizes = rows == 17 or way == "dynamic"
+        assert launches == (["quantize_func"] if quantizes else []) + ["gemm_func"] * 3
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_warming_compiles_for_few_rows_and_for_many(monkeypatch, rows):
+    layer, wanted = fp8.convert(nn.Linear(WIDTH, WIDTH)), []
+    monkeypatch.setattr("tvm_fp8.runtime.precompile.compile_all", wanted.extend)
+    tvm_fp8.warm(layer, torch.zeros(rows, WIDTH, dtype=torch.bfloat16))
+    assert {getattr(x.arguments[0], "a_dtype", None) for x, _ in wanted} == {
+        None,
+        "bfloat16",
+        "float8_e4m3fn",
+    }
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -16,8 +16,10 @@ from . import narrow, operands, weights
 from .dispatch import kernel_for
 from .parts import PackedWeight
 from .plan import Plan
-from .program import Operation
-from .quantize import _quantize
+from .program import Operation, is_rehearsing
+from .quantize import MX, _quantize
+
+FEW_ROWS = 16  # one MMA's: a GEMM of no more waits for its weight, so FP8 activations would gain it nothing
 
 
 @Operation
@@ -31,8 +33,18 @@ def linear(
     scale_q: Array | None,
     accumulate: str,
     keep: bool,
-) -> Array | tuple[Array, ...]:
-    """`x @ (weight * scale).T + bias`. `keep` adds the quantized `x`: the next call's `q` and `scale_q`."""
+) -> Array | tuple[Array | None, ...]:
+    """`x @ (weight * scale).T + bias`. `keep` adds the quantized `x`: the next call's `q` and `scale_q`.
+
+    Few rows are not quantized, where they need not be. `q` is then ignored, and what is kept is None.
+    """
+    is_few = math.prod(x.shape[:-1]) <= FEW_ROWS
+    block = weights.stored_block_of(weight.shape, scale.shape, scale.dtype)
+    if can_skip_quantization(x.dtype, weight.dtype, block) and (is_few or is_rehearsing()):
+        rows = _rows(plan.packed(x), weight.shape[1])
+        y = _product(plan, x, operands.check(rows, weight, None, scale, bias, x.dtype, accumulate, "plain"))
+        if not is_rehearsing():  # `warm` must see both ways
+            return (y, None, None) if keep else y
     if q is None or scale_q is None:
         q, scale_q = _quantized(plan, x, weight, scale)
     y = _product(plan, x, operands.check(q, weight, scale_q, scale, bias, x.dtype, accumulate, "plain"))
@@ -97,6 +109,11 @@ def mix(plan: Plan, rows: Array, places: Array, factors: Array) -> Array:
     return out
 
 
+def can_skip_quantization(x: str, weight: str, block: weights.Block) -> bool:
+    """Whether a kernel takes an input of this dtype as it is, and the weight's scales as they lie."""
+    return x in operands.HALVES and weight in operands.FP8 and block != MX
+
+
 def check_input(shape: tuple[int, ...], dtype: str, k: int) -> None:
     if shape[-1:] != (k,):
         raise Error(f"the input has shape {shape}, but the layer takes (..., {k})")
@@ -114,7 +131,7 @@ def _rows(x: Array, k: int) -> Array:
 
 def _quantized(plan: Plan, x: Array, weight: Array, scale: Array) -> tuple[Array, Array]:
     block = weights.activation_block(weights.stored_block_of(weight.shape, scale.shape, scale.dtype))
-    rows, dtype = _rows(x, weight.shape[1]), weights.activation_dtype(weight.dtype)
+    rows, dtype = _rows(plan.packed(x), weight.shape[1]), weights.activation_dtype(weight.dtype)
     return _quantize.planner(plan, rows, dtype, block, False, False, False)  # type: ignore[return-value]
 
 

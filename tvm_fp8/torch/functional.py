@@ -26,7 +26,8 @@ def linear(
     if quantized := memo.recall(x, kind):
         return plans.linear((x, weight, scale, bias, *quantized), (accumulate, False))
     y, q, scale_q = plans.linear((x.contiguous(), weight, scale, bias, None, None), (accumulate, True))
-    memo.keep(x, kind, (q, scale_q))
+    if q is not None:
+        memo.keep(x, kind, (q, scale_q))
     return y
 
 

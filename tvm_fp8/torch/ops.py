@@ -1,6 +1,7 @@
 """`torch.ops.tvm_fp8`: our operations as autograd, torch.compile and torch.export see them."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -93,6 +94,10 @@ def _(
     """Two ops, so that a compiled graph quantizes once for all the layers that read `x`."""
     kind = dtype, block = activation_format(weight, scale)
     plans.check_input(tuple(x.shape), dtype_name(x.dtype), weight.shape[1])
+    rows = math.prod(x.shape[:-1])  # if it is symbolic, the graph quantizes, and `product` decides
+    is_few = isinstance(rows, int) and rows <= plans.FEW_ROWS
+    if is_few and plans.can_skip_quantization(dtype_name(x.dtype), dtype_name(weight.dtype), block):
+        return product(x, weight, scale, bias, None, None, accumulate)
     memo = sharing.memo_for(x)
     quantized = memo and memo.recall(x, kind)
     if not quantized:
@@ -115,9 +120,15 @@ def _(info: Any, axes: tuple[int | None, ...], x: Tensor, *rest: Any) -> tuple[T
 
 @torch.library.custom_op("tvm_fp8::_product", mutates_args=())
 def product(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, q: Tensor, scale_q: Tensor, accumulate: str
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    q: Tensor | None,
+    scale_q: Tensor | None,
+    accumulate: str,
 ) -> Tensor:
-    """`linear`, given the quantized rows of `x`. The gradient goes to `x`."""
+    """`linear`, given the quantized rows of `x` unless they are few. The gradient goes to `x`."""
     return plans.linear((x, weight, scale, bias, q, scale_q), (accumulate, False))
 
 
