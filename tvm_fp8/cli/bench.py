@@ -28,6 +28,7 @@ SUITES = (
     "warp",
     "mlp",
     "graph",
+    "model",
     "basic",
 )
 
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--group": {**several, "help": "only these groups, such as prefill, decode, sweep or random"},
         "--shape": {**several, "type": arguments.shape, "metavar": "MxNxK", "help": "these shapes instead"},
         "--seed": {"type": int, "default": 0, "help": "of the random shapes (default: 0)"},
+        "--layers": {"type": int, "metavar": "N", "help": "of each model, in the model suite"},
         "--no-records": {"action": "store_true", "help": "use the heuristic alone"},
         "--no-peers": {"action": "store_true", "help": "time our kernels alone"},
         "--compile-only": {"action": "store_true", "help": "fill the caches for a later run, and stop"},
@@ -56,6 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_outputs(args.json, args.chart)
+    if "model" in args.suites:
+        return _models(args)
+    if args.layers is not None:
+        raise Error("--layers is for `bench model`: leave it out")
     cases = _cases(args)
     prepare.compile_ahead(cases, not args.no_peers)
     if args.compile_only:
@@ -81,10 +87,29 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(failures))
 
 
-def _cases(args: argparse.Namespace) -> list[Case]:
+def _models(args: argparse.Namespace) -> int:
+    """Its figures are ratios of whole models, which fit no other suite's table."""
+    others = args.group, args.shape, args.no_records, args.no_peers, args.compile_only, args.chart
+    if set(args.suites) != {"model"} or any(others):
+        raise Error("the model suite runs alone, and takes only --mode, --layers and --json: drop the rest")
+    if args.layers is not None and args.layers < 1:
+        raise Error(f"--layers is {args.layers}: pass 1 or more")
+    if not _has_peers() or importlib.util.find_spec("transformers") is None:
+        raise Error(
+            "the model suite needs an NVIDIA GPU, torch built for CUDA and transformers: try `bench basic`"
+        )
+    from ..bench import figures, model
+
+    return figures.report(model.figures(args.layers), args.mode, doctor.machine(), args.json)
+
+
+def _has_peers() -> bool:
     torch = sys.modules.get("torch")  # TVM has imported it, if it is there
-    has_peers = bool(cuda_runtime.device(0) and torch and torch.cuda.is_available())
-    cases = []
+    return bool(cuda_runtime.device(0) and torch and torch.cuda.is_available())
+
+
+def _cases(args: argparse.Namespace) -> list[Case]:
+    has_peers, cases = _has_peers(), []
     for suite in dict.fromkeys(args.suites or ["gemm" if has_peers else "basic"]):
         if suite not in SUITES:
             raise Error(f"there is no suite {suite!r}: choose from {', '.join(SUITES)}")
