@@ -56,6 +56,14 @@ def test_each_mode_gives_its_figure_and_a_failure_stops_no_other(tmp_path, capsy
         assert 0.5 < results["qwen-memory"]["ratio"] < 0.51 and results["qwen-memory"]["met"]
 
 
+def test_layers_share_their_compiled_code():
+    """Past torch's limit on recompilation, the last layers of a peer would run eagerly."""
+    peer, graphs = model.build(model.LLAMA_3_8B | {"num_hidden_layers": 3}, "cpu"), []
+    with model.compiled(peer, lambda graph, _: graphs.append(graph) or graph), torch.no_grad():
+        peer(model.random_tokens(peer, 8), use_cache=False)
+    assert len(graphs) == 1 and "is_causal = True" in graphs[0].code
+
+
 def test_a_wrong_model_is_not_timed(tmp_path, monkeypatch):
     def spoilt(twin):
         twin.model.layers[0].self_attn.o_proj.weight.neg_()

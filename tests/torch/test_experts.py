@@ -122,5 +122,13 @@ def test_a_converted_mixture_is_smaller_and_keeps_its_fp8_through_casts_and_copi
     assert_same_state(model.bfloat16().model.layers[0].mlp.experts.state_dict(), before)
 
 
+def test_experts_see_weights_and_scales_that_are_updated_in_place():
+    (ours, _), (other, _), inputs = pair("qwen3_moe"), pair("qwen3_moe"), routing(7)
+    before = ours(*inputs)
+    for key, value in ours.state_dict().items():
+        value.copy_(other.state_dict()[key])
+    assert torch.equal(ours(*inputs), other(*inputs)) and not torch.equal(before, other(*inputs))
+
+
 def test_experts_can_be_skipped():
     assert fp8.convert(tiny("qwen3_moe"), skip="experts").model.layers[0].mlp.experts.down_proj.itemsize == 4

@@ -292,3 +292,36 @@ def test_experts_in_act_order_become_floats(tmp_path):
     with pytest.warns(UserWarning, match="loaded as floats"):
         model = fp8.load(on_meta(tmp_path), tmp_path)
     assert_same_state(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["llama", long("gpt2")])
+def test_a_model_of_narrow_and_fp8_layers_loads_and_saves(tmp_path, kind):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    gpt2 = transformers.GPT2Config(n_embd=WIDTH, n_head=4, n_layer=1, n_inner=2 * WIDTH, vocab_size=64)
+    model = tiny(kind) if kind == "llama" else transformers.AutoModelForCausalLM.from_config(gpt2)
+    state, weights = {key: x.clone() for key, x in model.state_dict().items()}, {}
+    for name, layer in model.named_modules():
+        if ".mlp." in name and hasattr(layer, "weight"):
+            shape = state.pop(f"{name}.weight").shape[:: -1 if kind == "gpt2" else 1]
+            tensors, weights[name], stated = gptq(*shape, zeros=True)
+            state |= {f"{name}.{key}": x for key, x in tensors.items()}
+    write(tmp_path, state, stated, **model.config.to_dict())
+    model = fp8.convert(fp8.load(on_meta(tmp_path), tmp_path))
+    model.save_pretrained(tmp_path / "saved")
+    again = fp8.load(on_meta(tmp_path / "saved"), tmp_path / "saved")
+    assert_same_state(again.state_dict(), model.state_dict())
+    assert any(isinstance(x, fp8.Linear) for x in again.modules())
+    for name, weight in weights.items():
+        assert_is(again.get_submodule(name), weight, 0)
+
+
+def test_sharding_is_refused(tmp_path):
+    from torch.distributed.tensor import init_device_mesh, parallel
+
+    layer, _, _ = loaded(tmp_path, awq)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with pytest.raises(tvm_fp8.Error, match="cannot be sharded"):
+            parallel.parallelize_module(layer, init_device_mesh("cpu", (1,)), parallel.ColwiseParallel())
+    finally:
+        torch.distributed.destroy_process_group()

@@ -18,12 +18,12 @@ from ..torch.conversion import convert
 from .figures import Figure
 
 # The fields of their published configs that are not transformers' defaults.
-LLAMA_3_8B = {
+LLAMA_3_8B: dict[str, Any] = {
     "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
     "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "rms_norm_eps": 1e-5,
     "rope_theta": 500000.0, "max_position_embeddings": 8192,
 }  # fmt: skip
-QWEN3_30B_A3B = {
+QWEN3_30B_A3B: dict[str, Any] = {
     "model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "moe_intermediate_size": 768,
     "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936,
     "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True, "rope_theta": 1000000.0,
@@ -59,7 +59,7 @@ def figures(layers: int | None, work: Workload = Workload()) -> list[Figure]:
         )
 
     llama = LLAMA_3_8B, layers or LLAMA_3_8B["num_hidden_layers"]
-    qwen: Any = QWEN3_30B_A3B, layers or _QWEN_LAYERS
+    qwen = QWEN3_30B_A3B, layers or _QWEN_LAYERS
     return [
         figure("llama-eager", *llama, _decode, 1.0),
         figure("llama-graph", *llama, functools.partial(_decode, graphed=True), 1.5),

@@ -67,7 +67,7 @@ class Narrow(Quantized):
         *arrays, order = self._tensors(name)
         if order is not None and x.shape[-1:] == order.shape:  # another shape is refused below
             x = x.index_select(-1, order)
-        arguments = *arrays, bias, offsets, self._forms[name], self.accumulate
+        arguments: Any = *arrays, bias, offsets, self._forms[name], self.accumulate
         if functional.is_unobserved(x, arrays[0], bias):
             return ops.run_linear(x, *arguments)
         return ops.linear(functional.autocast(x), *arguments)

@@ -24,6 +24,8 @@ _E4M3 = torch.float8_e4m3fn
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the field of a word that holds each of its eight rows
 _CURE = "use the checkpoint as it was published, with its config.json"
 
+Methods = tuple[str | None, ...]  # the values of `quant_method` under which a layout is read
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -45,7 +47,7 @@ class Source(Protocol):
 class Layout:
     """One weight of a checkpoint. Making it checks its tensors, and reads only those that hold indices."""
 
-    methods: tuple[str | None, ...] = (None, METHOD, "compressed-tensors", "modelopt", "mxfp4", "gptq", "awq")
+    methods: Methods = (None, METHOD, "compressed-tensors", "modelopt", "mxfp4", "gptq", "awq")
 
     shape: Shape  # (..., N, K)
     _count: int  # of the scales in a row
@@ -183,7 +185,7 @@ class _Fp4Blocks(_Fp4):
 class _Integers(Layout):
     """compressed-tensors' `int-quantized`: a signed byte a value."""
 
-    methods = ("compressed-tensors",)
+    methods: Methods = ("compressed-tensors",)
 
     @classmethod
     def weight_of(cls, key: str, forms: Mapping[str, Tensor]) -> str | None:
