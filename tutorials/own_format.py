@@ -36,5 +36,5 @@ a, packed = (
 )
 arrays = [tvm.runtime.tensor(v, device) for v in (a, packed, scales, NF4, np.zeros((M, N), "float32"))]
 tvm_fp8.compile(func)(*arrays)
-weight = NF4[codes] * scales.repeat(GROUP, 1).astype("float64")
-np.testing.assert_allclose(arrays[-1].numpy(), a.astype("float64") @ weight.T, atol=0.1)  # w is rounded
+weight = (NF4[codes] * scales.repeat(GROUP, 1)).astype("bfloat16").astype("float64")
+np.testing.assert_allclose(arrays[-1].numpy(), a.astype("float64") @ weight.T, atol=1e-3)

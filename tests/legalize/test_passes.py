@@ -53,6 +53,17 @@ def test_a_function_with_no_narrow_floats_comes_out_as_stock_tvm_makes_it(arch, 
         assert synchronous.lower()(module).script() == tirx.get_tir_pipeline("s_tir")[0](module).script()
 
 
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_cast_to_bfloat16_rounds_even_with_no_narrow_float_near(staged):
+    x = te.placeholder((4,), "float32")
+    half = te.compute((4,), lambda i: x[i].astype("bfloat16"))
+    y = te.compute((4,), lambda i: (half[i] if staged else x[i].astype("bfloat16")).astype("float32") + 1)
+    (actual,) = CPU.call(
+        CPU.compile(te.create_prim_func([x, y])), [np.float32([257, 259, 343, 1])], [((4,), "float32")]
+    )
+    assert actual.tolist() == [257, 261, 345, 2]
+
+
 def test_compute_legalization_leaves_only_casts():
     module = ComputeLegalize()(flat(elementwise([lambda a, b: a * b + a], [E4M3, E4M3], 256)))
     arithmetic = find(module["main"], (tirx.Add, tirx.Mul), lambda node: "int" not in str(node.ty.dtype))

@@ -59,7 +59,8 @@ def cases(chosen: Shapes) -> list[Case]:
 class _Operands:
     def __init__(self, fmt: Format, block: tuple[int, int] | None, m: int, n: int, k: int) -> None:
         self.fmt, self.x, self.weight = fmt, normal((m, k)), normal((n, k))
-        self.a, self.scale_a = quantize(self.x, block=block) if block else (self.x, None)
+        activations: tuple[Any, Any] = quantize(self.x, block=block) if block else (self.x, None)
+        self.a, self.scale_a = activations
         self.packed = pack_weight(*quantize(self.weight, fmt.dtype, fmt.block), activations=self.a.dtype)
 
     def product(self) -> Any:

@@ -1,13 +1,13 @@
 """Which formats a target converts in hardware, and which types a function needs emulated."""
 
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.target import Target
 
 from ..hardware import formats, targets
 from ..hardware.formats import Format
 from ..hardware.targets import Feature
 from ..ir import find
-from .values import element_of, elements_in, formats_in
+from .values import dtype_in, element_of, elements_in, formats_in
 
 # e8m0 is in no row: its `cvt` cannot round to nearest, and widening it is a shift.
 _CONVERTED = {
@@ -37,13 +37,15 @@ def target_of(func: tirx.PrimFunc) -> Target:
 
 
 def emulated_types(func: tirx.PrimFunc) -> set[str]:
-    """A function's narrow floats. Beside them, bfloat16 too where the target has none; on AMD, always.
+    """A function's narrow floats. Where the target has no bfloat16, that too: beside them, on AMD, or if the
+    function goes on with a value that it has rounded to it.
 
     TVM bug: its bfloat16 legalization does not round intermediate values, and can turn NaN into −0.
     It also widens temporaries to float32, though matrix instructions read their bits.
     """
     narrow = {fmt.dtype for fmt in formats_in(func)}
-    wanted = narrow or (target_of(func).kind.name == "rocm" and "bfloat16" in elements_in(func))
+    on_amd = target_of(func).kind.name == "rocm"
+    wanted = narrow or ("bfloat16" in elements_in(func) and (on_amd or _rereads_bfloat16(func)))
     return narrow | {"bfloat16"} if wanted and _lacks_bfloat16(func) else narrow
 
 
@@ -56,6 +58,15 @@ def stored_types(func: tirx.PrimFunc) -> set[str]:
     nodes = find(func, (tirx.Cast, tirx.FloatImm, tirx.Select, tirx.Broadcast))
     values = [*nodes, *(node.value for node in nodes if isinstance(node, tirx.Cast))]
     return {"bfloat16"} & set(map(element_of, values))  # TVM's legalization would have left none of these
+
+
+def _rereads_bfloat16(func: tirx.PrimFunc) -> bool:
+    """Whether it has such a temporary, or such a cast that is not stored at once."""
+    allocated = [x.buffer for x in find(func.body, tirx.AllocBuffer)]
+    allocated += [x for block in find(func.body, s_tir.SBlock) for x in block.alloc_buffers]
+    stored = {store.value for store in find(func.body, tirx.BufferStore)}
+    casts = find(func.body, tirx.Cast, lambda x: element_of(x) == "bfloat16" and x not in stored)
+    return bool(casts) or any(dtype_in(x.ty) == "bfloat16" for x in allocated)
 
 
 def _lacks_bfloat16(func: tirx.PrimFunc) -> bool:

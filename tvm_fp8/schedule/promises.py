@@ -43,4 +43,4 @@ def _check_promotion(func: tirx.PrimFunc) -> None:
 
 
 def _sums_coarsely(row: MatrixInstruction) -> bool:
-    return row in MMA_FP8 or (row.needs == Feature.WGMMA and row.a.dtype.startswith("float8"))
+    return row in MMA_FP8 or (row.needs == Feature.WGMMA and row.truncates)
