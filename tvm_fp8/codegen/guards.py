@@ -5,7 +5,8 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from ..ir import Call, Expr, op_name, rewrite
+from ..ir import Call, Expr, op_name, rewrite, static
+from ..ir.blocks import root_block, top_nests, with_nests
 
 _GUARD = "fp8_guard"
 
@@ -15,7 +16,26 @@ def compact_buffers() -> Any:
 
     TVM bug: under `io * 16 + i < m`, CompactBufferAllocation sizes a tile at m rows or more, or throws.
     """
-    return tvm.transform.Sequential([_hide_guards, s_tir.transform.CompactBufferAllocation(), _show_guards])
+    return tvm.transform.Sequential([_hide_guards, _compact, _show_guards])
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.CompactBuffers")
+def _compact(func: Any, _mod: Any, _context: Any) -> Any:
+    """An array of symbolic size that the whole function shares passes for a parameter meanwhile.
+
+    TVM bug: to bound an index such as `i * n + j`, it may suppose that n is zero, and then divide by it.
+    """
+    allocated = list(root.alloc_buffers) if (root := root_block(func)) else []
+    whole = [x for x in allocated if x.scope() == "global" and None in map(static, x.shape)]
+    if not whole:
+        return _compacted(func)
+    body = with_nests(func, top_nests(func), [x for x in allocated if x not in set(whole)]).body
+    done = _compacted(tirx.PrimFunc([*func.params, *whole], body, func.ret_type, func.attrs))
+    return func.with_body(with_nests(done, top_nests(done), [*root_block(done).alloc_buffers, *whole]).body)
+
+
+def _compacted(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    return s_tir.transform.CompactBufferAllocation()(tvm.IRModule({"main": func}))["main"]
 
 
 def _hidden(condition: Expr) -> Expr:

@@ -56,10 +56,10 @@ def storage() -> Pass:
 
 
 def _lower(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    emulated = stored_types(func)
+    emulated, target = stored_types(func), target_of(func)
     if not emulated:
-        return func
-    func, target = pack_sub_byte(func), target_of(func)
+        return parenthesize(func) if target.kind.name == "cuda" else func
+    func = pack_sub_byte(func)
     if target.kind.name == "cuda":
         func, native = cuda.divide_exactly(func), native_formats(target)
         if (typed := with_native_types(func, native)) is not None:
