@@ -52,8 +52,7 @@ def scaled(q, scale, row):
 out = te.compute((M, N), lambda i, j: te.sum(scaled(a, scale_a, i) * scaled(b, scale_b, j), k), "out")
 func = te.create_prim_func([a, b, scale_a, scale_b, out])
 
-# 3. A B200's tensor cores apply the scales themselves. An RTX 5090's take FP4, and the scales follow in FP32.
-# An H100 gets the same values as FP8.
+# 3. The tensor cores of a B200 or an RTX 5090 apply the scales themselves. An H100 decodes the values first.
 for target in ("sm_100a", "sm_120a", "sm_90a"):
     try:
         ptx = tvm_fp8.assembly(func, target)
@@ -62,4 +61,4 @@ for target in ("sm_100a", "sm_120a", "sm_90a"):
             raise
         print(problem)
         break
-    print(f"{target:<8}", re.search(r"(tcgen05\.mma|mma\.sync)\S+", ptx)[0])
+    print(f"{target:<8}", re.search(r"(tcgen05\.mma|mma\.sync|wgmma\.mma_async)\S+", ptx)[0])
