@@ -56,6 +56,12 @@ class Simulation:
             for extent, size in zip(param.shape, shape, strict=True)
             if isinstance(extent, Var)
         }
+        sizes |= {
+            stride: step // x.itemsize
+            for param, x in zip(func.params, arrays, strict=True)
+            for stride, step in zip(param.strides, np.empty_like(x, order="C").strides, strict=False)
+            if isinstance(stride, Var)
+        }
         self.sizes, self.out, self.like = sizes, func.params[-1], arrays[-1]
         self.memory = {param: bytes_of(x).copy() for param, x in zip(func.params, arrays, strict=True)}
         self.kernels, host = [], []
@@ -238,8 +244,11 @@ def _wgmma_as_mma_sync(kernel):
 
         # A descriptor lacks the bits that say which block of the cluster.
         window = T.cuda.cvta_generic_to_shared(T.address_of(arenas[0].buffer[0])) & _u32(0xFFFC0000)
-        at = field(0) + row // _u32(8) * field(32) + row % _u32(8) * _u32(128) + word * _u32(4)
-        return T.ptx["ld.shared.b32"](register, window + (at ^ at // _u32(128) % _u32(8) * _u32(16)))
+        mode, byte = _u32(descriptor >> T.uint64(62)), word * _u32(4)
+        width = tirx.Select(mode == _u32(0), _u32(16), _u32(256) >> mode)  # of a row, and so of the swizzle
+        at = field(0) + row // _u32(8) * field(32) + row % _u32(8) * width
+        at += tirx.Select(mode == _u32(0), byte // _u32(16) * field(16) + byte % _u32(16), byte)
+        return T.ptx["ld.shared.b32"](register, window + (at ^ (at // _u32(8) & width - _u32(16))))
 
     def on_step(s):
         name = op_name(s)

@@ -18,6 +18,7 @@ _LOOPS = {
     marks.THREAD: "thread",
     marks.FRAGMENT: "fragment",
     marks.COPY: "copy",
+    marks.MMA: "mma",
 }
 
 

@@ -25,6 +25,7 @@ from .tiles.emit import emit_instructions
 from .tiles.fragments import distribute_fragments
 from .tiles.joining import join_blocks
 from .tiles.kernel import kernel_pass, named_pass
+from .tiles.products import select_instructions
 from .tiles.roles import specialise_warps
 from .tiles.scheduler import make_persistent
 from .tiles.stages import pipeline_stages
@@ -39,6 +40,7 @@ def tile_passes() -> list[Any]:
     """From a scheduled function that is bound to a target, to one kernel of PTX instructions a matmul."""
     return [
         lower_blocks(),
+        named_pass(select_instructions),
         named_pass(join_blocks),
         named_pass(tidy_tiles),
         verify_tiles,

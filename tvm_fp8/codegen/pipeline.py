@@ -5,9 +5,11 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from ..hardware.targets import Feature, architecture
 from ..ir import Call, find
 from ..tensor_intrin.ops import MMA_ASYNC
 from . import synchronous
+from .tiles import marks
 from .workspace import allocate_in_stream_order
 
 
@@ -24,6 +26,7 @@ def pipeline() -> tuple[Any, Any, Any]:
 @tvm.transform.module_pass(opt_level=0, name="fp8.Lower")
 def _lower(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
     """Each function takes one of two routes."""
+    mod = _prepare_products(mod)
     tiled = {name: func for name, func in mod.functions.items() if _is_tiled(func)}
     if not tiled:
         return synchronous.lower()(mod)
@@ -35,5 +38,21 @@ def _lower(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
     return lowered
 
 
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.LowerPlainTiles")
+def _prepare_products(func: Any, _mod: Any, _context: Any) -> Any:
+    """A tile kernel that marks its products runs on any target."""
+    if not _marks_products(func) or architecture(func.attrs["target"]).has(Feature.WGMMA):
+        return func
+    from .plain_tiles import lower_plain_tiles
+
+    return lower_plain_tiles(func)
+
+
+def _marks_products(func: Any) -> bool:
+    return bool(find(func.body, tirx.For, lambda loop: marks.MMA in loop.annotations))
+
+
 def _is_tiled(func: Any) -> bool:
-    return isinstance(func, tirx.PrimFunc) and bool(find(func.body, Call, MMA_ASYNC.matches))
+    return isinstance(func, tirx.PrimFunc) and bool(
+        find(func.body, Call, MMA_ASYNC.matches) or _marks_products(func)
+    )

@@ -100,7 +100,7 @@ DECODES = {
     "fp4_to_fp8": (lambda at: narrow(E2M1, 4 * at).astype(E4M3), None),
     "float32_to_fp8": (
         lambda at: field(5 * at, 8).astype("float32").astype("float8_e5m2"),
-        ["cvt", "cvt", "prmt"],
+        ["cvt", "cvt"],
     ),
     "padded": (
         lambda at: tirx.Select(QUAD * 2 + at < 5, field(at, 3).astype(F16), tirx.const(-2, F16)),

@@ -11,7 +11,10 @@ from tests.support import blackwell_cases, tile_cases
 from tests.support.gemm_oracle import E4M3
 from tests.support.sketches import example, follows, sketch
 from tests.support.tile_cases import FAST, spec
+from tvm_fp8 import tir
 from tvm_fp8.codegen import asynchronous, tile_passes
+from tvm_fp8.kernels.attention.kernel import attention_func
+from tvm_fp8.kernels.attention.spec import AttentionSpec, Tiling
 from tvm_fp8.kernels.weights import Layout, WeightSpec
 from tvm_fp8.schedule import TileConfig
 
@@ -31,7 +34,9 @@ KERNELS = {
         blackwell_cases.SMALL,
     ),
 }
+ATTENTION = tir.as_module(attention_func(AttentionSpec(4, 2, 128, 0.1, Tiling(2, 64, 128, 128, 3))))
 SHOWN_ON = {
+    "SelectInstructions": "attention",
     "TidyTiles": "narrow",
     "DecodeOperands": "decoded",
     "PlaceWaits": "precise",
@@ -49,7 +54,8 @@ def sketches(kernel):
     cases, target = (
         (blackwell_cases, blackwell_cases.BLACKWELL) if kernel == "mx" else (tile_cases, tile_cases.HOPPER)
     )
-    mods = [tirx.transform.BindTarget(target)(cases.scheduled(*KERNELS[kernel]).mod)]
+    mod = ATTENTION if kernel == "attention" else cases.scheduled(*KERNELS[kernel]).mod
+    mods = [tirx.transform.BindTarget(target)(mod)]
     for step in tile_passes():
         mods.append(step(mods[-1]))
     return [[*sketch(mod["main"].body)] for mod in mods]

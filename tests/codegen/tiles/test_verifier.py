@@ -27,8 +27,8 @@ def matmul(k=512, transposed=False):
     return te.create_prim_func([a, b, te.compute((256, 256), lambda i, j: total[i, j] + 1, "out")])
 
 
-def by_hand(fault="", stages=2, warpgroups=2, k_steps=4):
-    sch = s_tir.Schedule(matmul(transposed=fault == "transposed"))
+def by_hand(fault="", stages=2, warpgroups=2, k_steps=4, depth=512):
+    sch = s_tir.Schedule(matmul(depth, transposed=fault == "transposed"))
     total, out = sch.get_sblock("total"), sch.get_sblock("out")
     i, j, k = sch.get_loops(total)
     tile_row, warpgroup, i = sch.split(i, [None, warpgroups, 64])
@@ -70,10 +70,12 @@ def test_a_k_tile_of_any_width_builds(k_steps):
 
 
 @pytest.mark.gpu.with_args(Feature.WGMMA)
-@pytest.mark.parametrize("k_steps", [1, 2, 4, 8])
-def test_each_swizzle_and_several_slabs_are_exact(k_steps):
-    a, b = (integers((256, 512), E4M3, seed) for seed in (0, 1))
-    got = run(tvm_fp8.compile(by_hand(k_steps=k_steps)), [a, b], (256, 256), "float32", tvm.cuda())
+@pytest.mark.parametrize(
+    "choices", [*({"k_steps": x} for x in (1, 2, 4, 8)), {"fault": "copied once", "depth": 256}], ids=str
+)
+def test_each_swizzle_and_several_slabs_are_exact(choices):
+    a, b = (integers((256, choices.get("depth", 512)), E4M3, seed) for seed in (0, 1))
+    got = run(tvm_fp8.compile(by_hand(**choices)), [a, b], (256, 256), "float32", tvm.cuda())
     assert_equal(got, product(a, b) + 1)
 
 
@@ -81,7 +83,7 @@ def test_each_swizzle_and_several_slabs_are_exact(k_steps):
     ("arguments", "message"),
     [
         ({"fault": "transposed"}, "loop ax0.*K is contiguous"),
-        ({"fault": "copied once"}, 'loop k_1.*inside the "fp8.stages" loop'),
+        ({"fault": "copied once"}, "a 131072, b 131072.*a smaller tile"),
         ({"fault": "unmarked copy"}, 'loop ax1.*marked "fp8.copy"'),
         ({"fault": "low fragment"}, "loop ax0_0.*1 to 3 iterations"),
         ({"fault": "columns first"}, "loop j_1_init.*64 rows, outermost"),

@@ -32,7 +32,7 @@ _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul)
 _FP8_PAIRS = {E4M3.dtype: "e4m3x2", E5M2.dtype: "e5m2x2"}
 _REGISTERS = {"uint16": ("unsigned short", "h"), "uint32": ("unsigned", "r"), "float32": ("float", "f")}
 _AND_XOR = 0xF0 & 0xCC ^ 0xAA  # lop3's table for a & b ^ c
-_INTERLEAVE = 0x5140  # prmt's selector: the two low bytes of each of its operands, in turn
+_INTERLEAVE = 0x3120  # prmt's selector: the bytes of a word's two halves, in turn
 
 
 def packed(lanes: Sequence[Expr], arch: Architecture, analyzer: Any) -> Expr:
@@ -85,7 +85,7 @@ class _Bits:
         if not parts:
             return _u32(self.constant)
         if self.constant:  # left alone, ptxas takes an instruction for each of the two constants
-            parts[0] = _ptx(
+            parts[0] = pure_ptx(
                 "lop3.b32", "uint32", moved[0], _u32(self.terms[0].mask), _u32(self.constant), _AND_XOR
             )
         return reduce(operator.xor, parts)
@@ -132,8 +132,16 @@ class _Packer:
         if bits_of(source) > WORD:  # float32 on the way would round twice
             return None
         if dtype in _FP8_PAIRS and self.converts:
-            even, odd = (convert("uint32", self.narrowed(dtype, values[at::2])) for at in range(2))
-            return _ptx("prmt.b32", "uint32", even, odd, _u32(_INTERLEAVE))
+            # What is made as pairs of float16 lies 16 bits apart, so a pair is every other value.
+            by_halves = (
+                source == "float16"
+                or bits_of(source) < 8
+                or all(self.integers("float16", values[at::2], 0) is not None for at in range(2))
+            )
+            pairs = (values[::2], values[1::2]) if by_halves else (values[:2], values[2:])
+            low, high = (convert("uint32", self.narrowed(dtype, pair, by_halves)) for pair in pairs)
+            word = low | high << _u32(16)
+            return pure_ptx("prmt.b32", "uint32", word, _u32(0), _u32(_INTERLEAVE)) if by_halves else word
         if dtype not in _PAIRS:
             return None
         kinds = {type(x) for x in values}
@@ -151,14 +159,16 @@ class _Packer:
             if dtype == "float16":
                 return halves
             values = [from_bits("float16", convert("uint16", halves >> _u32(at))) for at in (0, 16)]
-        return _ptx(f"cvt.rn.{_PAIRS[dtype]}.f32", "uint32", *[convert("float32", x) for x in values[::-1]])
+        return pure_ptx(
+            f"cvt.rn.{_PAIRS[dtype]}.f32", "uint32", *[convert("float32", x) for x in values[::-1]]
+        )
 
     def as_halves(self, pair: list[Expr]) -> Expr:
         """Two values of FP8 as float16."""
         source = dtype_of(pair[0])
         if self.converts:
             codes = convert("uint16", self.fields(pair, 8).expr())
-            return _ptx(f"cvt.rn.f16x2.{_FP8_PAIRS[source]}", "uint32", codes)
+            return pure_ptx(f"cvt.rn.f16x2.{_FP8_PAIRS[source]}", "uint32", codes)
         high = self.fields(pair, 16).moved(8).expr()
         if source == E5M2.dtype:  # float16 cut short
             return high
@@ -168,13 +178,12 @@ class _Packer:
         small = high & signs | (size | size + _u32(0x01000100) & signs) >> _u32(1)
         return _product("float16", small, _pair("float16", 2.0**8))
 
-    def narrowed(self, dtype: str, pair: list[Expr]) -> Expr:
+    def narrowed(self, dtype: str, pair: list[Expr], by_halves: bool) -> Expr:
         """Two values as 16 bits of FP8."""
-        text, source = f"cvt.rn.satfinite.{_FP8_PAIRS[dtype]}", dtype_of(pair[0])
-        fits_float16 = bits_of(source) < 8 or self.integers("float16", pair, 0) is not None
-        if source == "float16" or fits_float16:
-            return _ptx(f"{text}.f16x2", "uint16", self.word([convert("float16", x) for x in pair]))
-        return _ptx(f"{text}.f32", "uint16", *[convert("float32", x) for x in pair[::-1]])
+        text = f"cvt.rn.satfinite.{_FP8_PAIRS[dtype]}"
+        if by_halves:
+            return pure_ptx(f"{text}.f16x2", "uint16", self.word([convert("float16", x) for x in pair]))
+        return pure_ptx(f"{text}.f32", "uint16", *[convert("float32", x) for x in pair[::-1]])
 
     def widened(self, dtype: str, values: list[Expr]) -> Expr:
         """In their new places, its fields read as a value that is too small by a constant power of two."""
@@ -279,10 +288,10 @@ def _product(dtype: str, a: Expr, b: Expr) -> Expr:
 
 def _fma(dtype: str, a: Expr, b: Expr, c: Expr) -> Expr:
     """Before Hopper it is the only arithmetic on pairs of bfloat16, and it is as quick as any."""
-    return _ptx(f"fma.rn.{_PAIRS[dtype]}", "uint32", a, b, c)
+    return pure_ptx(f"fma.rn.{_PAIRS[dtype]}", "uint32", a, b, c)
 
 
-def _ptx(instruction: str, result: str, *arguments: Expr) -> Expr:
+def pure_ptx(instruction: str, result: str, *arguments: Expr) -> Expr:
     """As a function of its operands alone, so that the compiler computes a scale only once."""
     immediates = [str(x) for x in arguments if isinstance(x, int)]  # they come last
     operands = arguments[: len(arguments) - len(immediates)]

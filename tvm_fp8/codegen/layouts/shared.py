@@ -48,9 +48,11 @@ class SharedLayout:
     def descriptor_offsets(self, shape: Sequence[Any]) -> tuple[int, int]:
         """A matrix descriptor's leading and stride offsets, in chunks.
 
-        A K-major instruction stays within one slab, and leaves the leading offset unused.
+        A K-major instruction stays within one slab, and leaves the leading offset unused, unless a slab's
+        rows are single chunks.
         """
-        slab = int(shape[-1]) * self.swizzle if self.transposed else CHUNK
+        spans = self.transposed or self.swizzle == CHUNK
+        slab = int(self.oriented(*shape[-2:])[0]) * self.swizzle if spans else CHUNK
         return slab // CHUNK, self.period // CHUNK
 
     @property

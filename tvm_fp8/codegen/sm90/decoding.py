@@ -22,16 +22,20 @@ from ...ir import (
     rewrite,
     seq,
     statements,
+    static,
     substitute,
     zero_filled,
 )
 from ...legalize.values import convert
 from ...tensor_intrin.asynchronous import SHARED
+from ...tensor_intrin.instruction import Operand
+from ...tensor_intrin.table import INSTRUCTIONS
 from ..cuda import lanes
 from ..layouts.shared import CHUNK
 from ..tiles import marks, ops
 from ..tiles.fragments import clamped
-from ..tiles.kernel import Kernel, Nest, registers, with_body
+from ..tiles.kernel import COLUMN_GROUP, Kernel, Nest, registers, rewrite_loops, with_body
+from ..tiles.verify import require
 
 _SETS = 2  # of registers for each fragment: one is written while MMAs read the other
 
@@ -43,19 +47,23 @@ def decode_operands(kernel: Kernel) -> Kernel:
       weight = f(words)            ->   weight = f(words_held)
     mma_async(sum, a, weight)           mma_async(sum, a, weight)
     """
-    operands = {x.source for mma in ops.AsyncMma.within(kernel.body) for x in mma.operands}
-    if all(buffer.scope() == SHARED for buffer in operands):
-        return kernel
-    decoder = _Decoder(kernel, operands)
-    kernel = kernel.around_k_loop(lambda before, loop, after: [*before, decoder.k_loop(loop), *after])
-    return kernel.changed(kernel.body, decoder.added)
+    firsts = [(mma.operands[0].source, mma.instruction) for mma in ops.AsyncMma.within(kernel.body)]
+    for buffer, name in dict(firsts).items():
+        if buffer.scope() != SHARED:
+            decoder = _Decoder(kernel, buffer, INSTRUCTIONS[name].a)
+            kernel = kernel.changed(rewrite_loops(kernel.body, marks.STAGES, decoder.k_loop), decoder.added)
+    return kernel
 
 
 class _Decoder:
-    def __init__(self, kernel: Kernel, operands: set[Buffer]) -> None:
-        assert kernel.instruction.a.layout
-        self.kernel, self.operands, self.layout = kernel, operands, kernel.instruction.a.layout
-        self.dtype = kernel.instruction.a.register_dtype
+    def __init__(self, kernel: Kernel, buffer: Buffer, operand: Operand) -> None:
+        assert operand.layout
+        self.kernel, self.buffer, self.layout, self.dtype = (
+            kernel,
+            buffer,
+            operand.layout,
+            operand.register_dtype,
+        )
         self.analyzer, self.added = kernel.analyzer(), list[Buffer]()
         self.origin = dict.fromkeys((kernel.warpgroup, *(x.loop_var for x in find(kernel.body, tirx.For))), 0)
         self.writes: Counter[Any] = Counter()
@@ -74,41 +82,60 @@ class _Decoder:
 
     def step(self, step: Stmt) -> Stmt | list[Stmt]:
         """A decode becomes a list of stores."""
-        if ops.AsyncMma.matches(step):
-            mma = ops.AsyncMma.of(step)
-            place = mma.operands[0]
-            words = self.piece(place.source, place.indices, writes=False)[0]
+        if ops.AsyncMma.matches(step) and (mma := ops.AsyncMma.of(step)).operands[0].source.same_as(
+            self.buffer
+        ):
+            words = self.piece(mma.operands[0].indices, writes=False)[0]
             return (replace(mma, b=words) if mma.swapped else replace(mma, a=words)).stmt()
         nest = Nest.parse(step, marks.FRAGMENT)
-        if nest is None or nest.buffer not in self.operands:
+        if nest is None or not nest.buffer.same_as(self.buffer):
             return step
-        piece, run = self.piece(nest.buffer, nest.indices, writes=True), lanes.WORD // bits(self.dtype)
-        values = [_widened(self.dtype, self.value(nest, at)) for at in range(self.layout.values)]
-        arch = self.kernel.architecture
-        return [
-            tirx.BufferStore(piece, lanes.packed(values[at : at + run], arch, self.analyzer), [at // run])
-            for at in range(0, len(values), run)
-        ]
+        stores, run, arch = [], lanes.WORD // bits(self.dtype), self.kernel.architecture
+        for left in range(0, nest.extents[1], self.layout.shape[1]):
+            piece = self.piece(substitute(list(nest.indices), {nest.variables[1]: left}), writes=True)
+            values = [_widened(self.dtype, self.value(nest, left, at)) for at in range(self.layout.values)]
+            words = [
+                lanes.packed(values[at : at + run], arch, self.analyzer) for at in range(0, len(values), run)
+            ]
+            stores += [tirx.BufferStore(piece, word, [at]) for at, word in enumerate(words)]
+        return stores
 
-    def piece(self, buffer: Buffer, indices: Any, writes: bool) -> Buffer:
+    def piece(self, indices: Any, writes: bool) -> Buffer:
         """The registers that hold a fragment now."""
-        place = (buffer, *[int(self.analyzer.simplify(substitute(x, self.origin))) for x in indices])
+        place = tuple(int(self.analyzer.simplify(substitute(x, self.origin))) for x in indices)
         self.writes[place] += writes
         if (key := (place, self.writes[place] % _SETS)) not in self.pieces:
             count = self.layout.values * bits(self.dtype) // lanes.WORD
-            self.pieces[key] = self.allocate(buffer.name.removesuffix("_local"), count, "uint32")
+            self.pieces[key] = self.allocate(self.buffer.name.removesuffix("_local"), count, "uint32")
         return self.pieces[key]
 
-    def value(self, nest: Nest, at: int) -> Expr:
+    def value(self, nest: Nest, left: int, at: int) -> Expr:
         def on_load(load: Any) -> Expr:
             buffer = load.source
             indices = [x if find(x, Load) else self.analyzer.simplify(x, 4) for x in load.indices]
-            if buffer.scope() != SHARED:
+            if buffer.scope() == "local":
+                indices = self.of_first_thread(nest, buffer, indices)
+            elif buffer.scope() != SHARED:
                 indices = [clamped(x, n, self.analyzer) for x, n in zip(indices, buffer.shape, strict=True)]
             return buffer[tuple(indices)]
 
-        place = map(self.analyzer.simplify, self.layout.coordinate(self.thread, at))
+        row, column = self.layout.coordinate(self.thread, at)
+        place = map(self.analyzer.simplify, (row, left + column))
         return rewrite(substitute(nest.value, dict(zip(nest.variables, place, strict=True))), Load, on_load)
+
+    def of_first_thread(self, nest: Nest, buffer: Buffer, indices: list[Expr]) -> list[Expr]:
+        """Where that thread has the value of a fragment that each thread reads here."""
+        first = [self.analyzer.simplify(substitute(x, dict.fromkeys(self.digits, 0))) for x in indices]
+        row, column = self.kernel.layout.coordinate(self.thread, 0)
+        moves = [self.analyzer.simplify(x - y, 4) for x, y in zip(indices, first, strict=True)]
+        as_sums = len(indices) > 1 and all(
+            map(self.analyzer.can_prove_equal, moves[::-1], (column, row, *[0] * len(moves)))
+        )
+        as_vector = all(map(self.analyzer.can_prove_equal, moves[::-1], (row, *[0] * len(moves))))
+        own = static(first[-1]) is not None and (as_vector or (as_sums and int(first[-1]) % COLUMN_GROUP < 2))
+        rule = f"a thread has only its own values of {buffer.name}, and cannot make its operand of others"
+        require(own, nest.loops[:1], f"{rule}: order K as docs/attention.md shows")
+        return first
 
     def with_loads(self, steps: list[Any]) -> list[Stmt]:
         """Puts the loads of each chunk before its first use, side by side, where the compiler joins them."""

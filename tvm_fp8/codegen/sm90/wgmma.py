@@ -5,6 +5,7 @@ from tvm import tirx
 from ...ir import Stmt, seq
 from ...tensor_intrin import wgmma
 from ...tensor_intrin.asynchronous import SHARED
+from ...tensor_intrin.table import INSTRUCTIONS
 from ..tiles import ops
 from ..tiles.kernel import registers
 from ..tiles.ptx import Rules, TensorCores, ptx
@@ -20,7 +21,7 @@ class Wgmma(TensorCores):
         }
 
     def mma(self, step: ops.Mma) -> Stmt:
-        row, piece = self.kernel.instruction, step.d.source
+        row, piece = INSTRUCTIONS[step.instruction], step.d.source
         tiles = [x for x in (step.rows, step.columns) if x.source.scope() == SHARED]
         words = (
             [] if len(tiles) == 2 else [step.rows.source[at] for at in range(int(step.rows.source.shape[0]))]

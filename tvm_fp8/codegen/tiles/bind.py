@@ -86,7 +86,7 @@ def _name_group_bounds(nest: Stmt) -> Stmt:
     """Reads integers that only depend on the group, such as its first row, once a group."""
     if len(find(nest, tirx.For, lambda x: marks.TILE in x.annotations)) < 3:
         return nest
-    others = [x.loop_var for x in find(nest.body, tirx.For)]
+    others = [x.loop_var for x in find(nest.body, tirx.For)] + [x.var for x in find(nest.body, tirx.Bind)]
     analyzer = analyzer_for(nest)
     named: list[Any] = []
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
+from operator import add
 from typing import Any
 
 from tvm import tirx
@@ -13,6 +14,7 @@ from ...ir import (
     Expr,
     Load,
     Stmt,
+    Var,
     all_of,
     bits,
     cast,
@@ -32,6 +34,7 @@ from ...ir import (
     zero_filled,
 )
 from ...legalize.values import container, from_bits
+from ...tensor_intrin.table import INSTRUCTIONS
 from ..layouts.shared import CORE_ROWS, SharedLayout
 from . import marks, ops
 from .kernel import FETCH, LOAD, PRELOAD, WARP, Kernel, Nest, in_role, rewrite_loops, serial, shared
@@ -101,9 +104,17 @@ def source_box(nest: Nest, dimensions: int, analyzer: Any, padded: bool = True) 
         return None
     last = nest.variables[-dimensions:]
     for variables in (last, last[::-1]):
-        if all(map(analyzer.can_prove_equal, nest.indices[-dimensions:], variables)):
+        corner = [
+            analyzer.simplify(x - v) for x, v in zip(nest.indices[-dimensions:], variables, strict=True)
+        ]
+        if all(static(x) == 0 or (dimensions > 1 and _is_piece(x, nest)) for x in corner):
             return swept_box(load.source, load.indices, variables, analyzer, padded)
     return None
+
+
+def _is_piece(start: Expr, nest: Nest) -> bool:
+    """Whether the copy's outer loops, and nothing else, say where a box goes: a tile may come in pieces."""
+    return bool(find(start, Var)) and set(find(start, Var)) <= set(nest.variables[:-2])
 
 
 def matrix_shape(nest: Nest) -> list[int]:
@@ -128,7 +139,8 @@ def lower_copies(kernel: Kernel) -> Kernel:
     analyzer, row, mmas = kernel.analyzer(), kernel.instruction, ops.AsyncMma.within(kernel.body)
     # Each block of a pair holds half of the rows of the instruction's second operand.
     shares = {mma.operands[1].source: row.blocks for mma in mmas}
-    heights = {x.source: n for mma in mmas for x, n in zip(mma.operands, row.shape, strict=False)}
+    shapes = [(mma.operands, INSTRUCTIONS[mma.instruction].shape) for mma in mmas]
+    heights = {x.source: n for operands, shape in shapes for x, n in zip(operands, shape, strict=False)}
     each_k_tile = {loop.loop_var for loop in kernel.changed(kernel.k_loop).loops(marks.COPY)}
     in_k_loop = touched(kernel.k_loop)
     stores = find(
@@ -211,6 +223,8 @@ def _whole_box(nest: Nest, analyzer: Any) -> Box | None:
     box = source_box(nest, 2, analyzer, padded=False) if min(shape[-2:]) > 1 and len(shape) > 1 else None
     if box is None or not box.aligned(analyzer, padded=False) or bits(nest.buffer.dtype) > _WORD:
         return None
+    if uses(nest.indices[-2:], *nest.variables[:-2]):  # it comes in pieces
+        return None
     rows, columns = SharedLayout(transposed=box.transposed).oriented(*shape[-2:])
     return box if rows % CORE_ROWS == 0 and columns % row_unit(box.buffer.dtype, padded=False) == 0 else None
 
@@ -260,7 +274,8 @@ def _load_matrix(
     for *at, across, down in product(
         *map(range, nest.extents[:-2]), range(0, breadth, width), range(0, length, height)
     ):
-        to = nest.buffer[(*nest.indices[:-2], *layout.oriented(down, across))]
+        *outer, row, column = substitute(list(nest.indices), dict.fromkeys(nest.variables[-2:], 0))
+        to = nest.buffer[(*outer, *map(add, (row, column), layout.oriented(down, across)))]
         source = box.buffer[(*leading, top + down, left + across)]
         prefetch = [ops.PrefetchTile(source, height, width, blocks, clipped, depth)] if depth else []
         steps = seq(ops.LoadTile(to, source, height, width, blocks, clipped), *prefetch)

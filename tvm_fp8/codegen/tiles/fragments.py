@@ -25,6 +25,7 @@ from ...ir import (
 )
 from ...tensor_intrin.asynchronous import SHARED
 from ...tensor_intrin.layout import FragmentLayout
+from ...tensor_intrin.table import INSTRUCTIONS
 from . import marks, ops, panels
 from .exchange import Exchange
 from .kernel import (
@@ -105,7 +106,7 @@ class _Distributor:
         body = ops.AsyncMma.rewrite(self.kernel.body, self.mma)
         body = rewrite_loops(body, marks.STAGES, self.k_loop)
         body = rewrite_loops(body, marks.FRAGMENT, self.nest)
-        body = self.exchange.connect(body)
+        body = self.exchange.connect(rewrite(body, Load, self.own_value))
         kernel = replace(self.kernel, split_k=bool(self.exchange.inboxes))
         for inbox in self.exchange.inboxes.values():
             kernel = kernel.stored(inbox, overlaid=self.exchange.is_overlaid)
@@ -122,10 +123,30 @@ class _Distributor:
             self.pieces[key] = self.allocate(buffer.name.removesuffix("_local"), count, buffer.dtype)
         return self.pieces[key]
 
+    def own_value(self, load: Any) -> Expr:
+        """An operand's decode names each of a thread's values by where the first thread has it."""
+        pieces = [(key[1:], x) for key, x in self.pieces.items() if key[0].same_as(load.source)]
+        for corner, piece in pieces:
+            offsets = [
+                int(substitute(x, self.origin)) - at for x, at in zip(load.indices, corner, strict=True)
+            ]
+            count = int(piece.shape[0])
+            layout = self.kernel.layout.with_width(max(count * _PAIR, COLUMN_GROUP))
+            for value in range(count):
+                place = (
+                    layout.coordinate(0, value) if count > _PAIR else layout.coordinate(0, value * _PAIR)[:1]
+                )
+                if offsets == [0] * (len(offsets) - len(place)) + [*place]:
+                    return piece[value]
+        assert not pieces, "the decode has checked that it is the thread's own"
+        return load
+
     def mma(self, step: ops.AsyncMma) -> ops.Mma:
-        piece = self.piece(step.d.source, step.d.indices, self.kernel.layout.values)
+        layout = INSTRUCTIONS[step.instruction].d.layout
+        assert layout is not None
+        piece = self.piece(step.d.source, step.d.indices, layout.values)
         scales = step.row_scales, step.column_scales, step.scale_byte
-        return ops.Mma(piece[0], *step.operands, True, None, *scales)
+        return ops.Mma(piece[0], *step.operands, True, None, *scales, step.instruction)
 
     def k_loop(self, loop: Any) -> Stmt:
         self.early = []
@@ -143,15 +164,10 @@ class _Distributor:
                 self.piece(nest.buffer, nest.indices, fragment.values),
                 self.reader(fragment, before, True),
             )
-            update = unrolled(
-                "v",
-                fragment.values,
-                lambda v: tirx.BufferStore(piece, value(v), [fragment.register(nest.indices, v)]),
-            )
+            if fragment.reduces(nest.indices):
+                return seq(*before, *self.reduction(fragment, piece, value))
             return seq(
-                *before,
-                update,
-                *_across_lanes(piece, type(nest.value)) if fragment.reduces(nest.indices) else (),
+                *before, unrolled("v", fragment.values, lambda v: tirx.BufferStore(piece, value(v), [v]))
             )
         if fragment.has_columns and (plan := panels.plan(nest, self.analyzer)):
             value = self.reader(fragment, before, True)
@@ -170,6 +186,30 @@ class _Distributor:
             )
 
         return seq(*before, unrolled("v", fragment.values, put))
+
+    def reduction(self, fragment: Fragment, piece: Buffer, value: Any) -> list[Stmt]:
+        """Every lane of a row ends with the row's result."""
+        combine, indices = type(fragment.nest.value), fragment.nest.indices
+        if combine is not tirx.Add:
+            update = lambda v: tirx.BufferStore(piece, value(v), [fragment.register(indices, v)])  # noqa: E731
+            return [unrolled("v", fragment.values, update), *_across_lanes(piece, combine)]
+        # Each lane has the old sum, so only the new terms are shared. Two chains a row hide their latency.
+        chains = self.allocate("terms", GROUP_VALUES, piece.dtype)
+        rows = self.allocate("terms", _PAIR, piece.dtype)
+
+        def add(v: Expr) -> Stmt:
+            term, chain = value(v).b, v % GROUP_VALUES
+            return tirx.BufferStore(
+                chains, tirx.Select(v < GROUP_VALUES, term, chains[chain] + term), [chain]
+            )
+
+        return [
+            unrolled("v", GROUP_VALUES, lambda v: tirx.BufferStore(chains, like(piece[0], 0), [v])),
+            unrolled("v", fragment.values, add),
+            unrolled("v", _PAIR, lambda v: tirx.BufferStore(rows, chains[2 * v] + chains[2 * v + 1], [v])),
+            *_across_lanes(rows, combine),
+            unrolled("v", _PAIR, lambda v: tirx.BufferStore(piece, piece[v] + rows[v], [v])),
+        ]
 
     def reader(self, fragment: Fragment, before: list[Stmt], clamp: bool) -> Any:
         """value index -> the nest's value there. With `clamp`, it can be evaluated outside the output."""
@@ -233,7 +273,7 @@ def clamped(index: Expr, extent: Expr, analyzer: Any) -> Expr:
 
 
 def _across_lanes(piece: Buffer, combine: Any) -> list[Stmt]:
-    """Completes a maximum or a minimum over columns: every lane of a row ends with the row's."""
+    """Completes a reduction over columns."""
 
     def step(distance: int) -> Stmt:
         def one(v: Expr) -> Stmt:

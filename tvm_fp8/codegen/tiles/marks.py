@@ -12,6 +12,7 @@ UNROLL = "fp8.unroll"  # on that loop: how far to unroll it
 PING_PONG = "fp8.ping_pong"  # on that loop: a second warpgroup takes every other tile
 WARPGROUP = "fp8.warpgroup"  # its iterations are the warpgroups that compute
 FRAGMENT = "fp8.fragment"  # on the row loop and the column loop of one accumulator fragment
+MMA = "fp8.mma"  # on the first of the three loops of a product, in place of `tensorize`
 TRANSPOSE = "fp8.transpose"  # on that row loop: a transposed 16-bit store goes through shared memory too
 COPY = "fp8.copy"  # on each loop of a copy from global to shared memory
 CLIP = "fp8.clip"  # on an operand's copy: rows beyond the tensor reach no result, so they may hold anything

@@ -39,6 +39,7 @@ class Mma(Step):
     row_scales: Expr = None
     column_scales: Expr = None
     scale_byte: Expr = None
+    instruction: str = ""
 
 
 def operands_of(root: Stmt) -> set[Buffer]:

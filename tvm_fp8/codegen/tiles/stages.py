@@ -23,7 +23,7 @@ def pipeline_stages(kernel: Kernel) -> Kernel:
     mma_wait(1)                       mma_wait(1); release(k_empty)
     """
     k_loop, tile_loop = kernel.k_loop, kernel.loops(marks.TILE)[-1]
-    for name, reader, buffers in _groups(k_loop):
+    for name, reader, buffers in _groups(k_loop):  # each one's copies go before those of the one before
         kernel = _pipeline(kernel, k_loop.loop_var, name, marks.value(k_loop, marks.STAGES), reader, buffers)
     copies = [step for step in statements(tile_loop.body) if role_of(step) in PRODUCERS]
     for role in dict.fromkeys(map(role_of, copies)):
@@ -45,14 +45,17 @@ def _groups(k_loop: Any) -> list[tuple[str, str, list[Buffer]]]:
             groups.setdefault((role_of(step), runs if ops.Mma.matches(step) else 0), []).append(buffer)
         left = [x for x in left if x not in read]
         runs += ops.MmaCommit.matches(step)
-    named = [("k" if role == COMPUTE else "operands", role, found) for (role, _), found in groups.items()]
+    named = [
+        ("k" if role == COMPUTE else "operands", role, found) for (role, _), found in [*groups.items()][::-1]
+    ]
     return sorted(named, key=lambda group: group[1] == COMPUTE)
 
 
 def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str, filled: list[Buffer]) -> Kernel:
     """Gives a ring to those of the loop's copies that fill these buffers."""
     (loop,) = find(kernel.body, tirx.For, lambda x: x.loop_var.same_as(var))
-    steps = statements(loop.body)
+    binds = [s for s in statements(loop.body) if isinstance(s, tirx.Bind)]  # which copies may use
+    steps = [s for s in statements(loop.body) if not isinstance(s, tirx.Bind)]
     copies = [s for s in steps if role_of(s) in PRODUCERS and set(filled).intersection(written(s))]
     others = [s for s in steps if not any(s.same_as(copy) for copy in copies)]
     ring = Ring(name, stages, max((load.blocks for load in ops.LoadTile.within(copies)), default=1))
@@ -84,7 +87,7 @@ def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str, fil
         parts[at : at + 1 + len(after)] = [pipelined, *parts[at + 1 : at + 1 + len(after)], *after]
         return with_body(x, seq(*parts))
 
-    pipelined = with_body(loop, seq(*producers, *readers))
+    pipelined = with_body(loop, seq(*binds, *producers, *readers))
     starts = [start, *[in_role(role_of(x), ring.start()) for x in producers]]
     body = seq(ring.init(arrivals, consumers), *starts, rewrite(kernel.body, tirx.For, on_loop), *ends)
     staged = {buffer: _staged(buffer, stages) for buffer in _filled(copies)}
@@ -134,6 +137,8 @@ def _read(ring: Ring, loop: Any, steps: list[Stmt], filled: set[Buffer]) -> tupl
     first, last = reading[0], reading[-1]
     if ops.Mma.matches(steps[first]):  # ptxas wants no branch between wgmma and its fence
         first = max(at for at in range(first) if ops.MmaBegin.matches(steps[at]))
+    if ops.Mma.within(steps[last]) and any(map(ops.MmaWait.matches, steps[last + 1 : last + 2])):
+        last += marks.has(steps[last], marks.STAGES) and not filled.isdisjoint(ops.operands_of(steps[last]))
     release, after = seq(ring.release(STAGE)), []
     if mmas := [at for at in reading if ops.Mma.matches(steps[at])]:  # they read until they are waited for
         ended = _end_of(steps, mmas[-1])

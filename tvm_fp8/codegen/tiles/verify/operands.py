@@ -4,10 +4,11 @@ from typing import Any
 
 from tvm import tirx
 
-from ....ir import Buffer, Load, find, itemsize, static, unpacked_size, uses
+from ....ir import Buffer, Load, find, itemsize, static, substitute, unpacked_size, uses
 from ....tensor_intrin.asynchronous import SHARED
-from ....tensor_intrin.instruction import Memory, Operand
-from ...layouts.shared import CORE_ROWS
+from ....tensor_intrin.instruction import MatrixInstruction, Memory, Operand
+from ....tensor_intrin.table import INSTRUCTIONS
+from ...layouts.shared import CHUNK, CORE_ROWS
 from .. import marks
 from ..copies import matrix_shape, operand_layout, source_box
 from ..kernel import Nest
@@ -19,15 +20,15 @@ from .outline import Outline, Path, marked, refuse, require
 def check(outline: Outline) -> None:
     for path, nest in outline.copies:
         _check_copy(outline, path, nest)
-    row = outline.row
     for path, mma in outline.mmas:
+        row = INSTRUCTIONS[mma.instruction]
         require(marked(path, STAGES), path, f'an MMA lies in the "{STAGES}" loop')
         first, second = mma.operands
         if row.a.memory == Memory.SHARED:
-            _check_operand(outline, path, first, row.a, row.shape.m)
+            _check_operand(outline, path, first, row, row.a, row.shape.m)
         else:
-            _check_decode(outline, path, first.source)
-        _check_operand(outline, path, second, row.b, row.shape.n // row.blocks)
+            _check_decode(outline, path, first.source, row)
+        _check_operand(outline, path, second, row, row.b, row.shape.n // row.blocks)
         if row.blocks > 1:
             _check_pair(outline, path, second.source)
 
@@ -44,14 +45,18 @@ def _check_copy(outline: Outline, path: Path, nest: Nest) -> None:
 
 def _copy_into(outline: Outline, path: Path, buffer: Buffer) -> tuple[Path, Nest]:
     for where, nest in outline.copies:
-        if nest.buffer.same_as(buffer) and marked(where, STAGES):
+        if nest.buffer.same_as(buffer) and (
+            marked(where, STAGES) or outline.row.d.memory == Memory.REGISTERS
+        ):
             return where, nest
     refuse(path, f'{buffer.name} must be filled by a "{COPY}" nest inside the "{STAGES}" loop')
 
 
-def _check_operand(outline: Outline, path: Path, place: Any, operand: Operand, height: int) -> None:
+def _check_operand(
+    outline: Outline, path: Path, place: Any, row: MatrixInstruction, operand: Operand, height: int
+) -> None:
     """The MMA reads `height` rows of the tile."""
-    buffer, analyzer, k = place.source, outline.analyzer, outline.row.block
+    buffer, analyzer, k = place.source, outline.analyzer, row.block
     where, nest = _copy_into(outline, path, buffer)
     box = source_box(nest, 2, analyzer)
     if not (box and box.aligned(analyzer) and (operand.transposable or not box.transposed)):
@@ -66,27 +71,38 @@ def _check_operand(outline: Outline, path: Path, place: Any, operand: Operand, h
         operand.swizzles if itemsize(buffer.dtype) else operand.swizzles[:1]
     )  # TMA pads only whole lines
     unit = layout.swizzle // unpacked_size(buffer.dtype) if box.transposed else CORE_ROWS
+    # A tile may come in pieces, as from pages. wgmma can take its K from two slabs of single chunks.
+    top, left = substitute(list(nest.indices[-2:]), dict.fromkeys(nest.variables[-2:], 0))
+    in_pieces = analyzer.can_prove(tirx.all(top % rows == 0, left % columns == 0))
+    width, least = static(buffer.shape[-1]) or 1, min(swizzles)
+    if row.d.memory == Memory.REGISTERS and not box.transposed and width % k == 0:
+        swizzles = (*swizzles, CHUNK)
     require(
-        layout.swizzle in swizzles and rows % unit == 0 and static(buffer.shape[-1]) == columns,
+        layout.swizzle in swizzles and rows % unit == 0 and width % columns == 0 and in_pieces,
         where,
-        f"an operand's tile is a multiple of {min(swizzles)} bytes along its contiguous axis, and of "
+        f"an operand's tile is a multiple of {least} bytes along its contiguous axis, and of "
         f"{unit} rows high; this is {[rows, columns]}",
     )
-    row, column = place.indices[-2:]
-    aligned = analyzer.can_prove(tirx.all(row % unit == 0, column % k == 0))
+    top, left = place.indices[-2:]
+    aligned = analyzer.can_prove(tirx.all(top % unit == 0, left % k == 0))
     require(aligned, path, f"an operand starts at a multiple of {unit} rows and {k} columns")
 
 
-def _check_decode(outline: Outline, path: Path, buffer: Buffer) -> None:
-    m, _, k = outline.row.shape
+def _check_decode(outline: Outline, path: Path, buffer: Buffer, row: MatrixInstruction) -> None:
+    m, _, k = row.shape
     nests = [(where, nest) for where, nest in outline.fragments if buffer in touched(where[-1])]
     for where, nest in nests:
-        from_memory = all(load.source.scope() != "local" for load in find(nest.value, Load))
+        own = [load.source for load in find(nest.value, Load) if load.source.scope() == "local"]
+        near = all(marked(outline.homes.get(x, ()), STAGES) and not x.same_as(buffer) for x in own)
+        whole = len(nest.extents) == 2 and nest.extents[0] == m and nest.extents[1] % k == 0
+        always = not nest.guards and not any(
+            where[-1] in set(find(x, tirx.For)) for x in find(outline.root, tirx.IfThenElse)
+        )
         require(
-            marked(where, STAGES) and nest.extents == [m, k] and from_memory and not nest.guards,
+            marked(where, STAGES) and whole and near and always and nest.buffer.same_as(buffer),
             where,
-            f'the operand {buffer.name} is computed inside the "{STAGES}" loop, in fragments of {[m, k]}, '
-            "from shared or global memory and under no condition, and only MMAs read it",
+            f'the operand {buffer.name} is computed inside the "{STAGES}" loop, in fragments of {m} rows '
+            f"by a multiple of {k}, under no condition, from no registers but that loop's; only MMAs read it",
         )
     require(nests, path, f'{buffer.name} must be computed by a "{FRAGMENT}" nest')
     require(

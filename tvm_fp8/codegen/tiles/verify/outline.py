@@ -7,7 +7,8 @@ from tvm import tirx
 
 from ....errors import Error
 from ....hardware.targets import ARCHITECTURES, architecture
-from ....ir import Buffer, Stmt, find, statements, static
+from ....ir import Buffer, Load, Stmt, dtype_of, find, statements, static
+from ....tensor_intrin.instruction import Memory
 from ....tensor_intrin.table import INSTRUCTIONS
 from .. import marks
 from ..kernel import COMPUTE, HOMES, MOST_CLUSTER, Nest, analyzer_for
@@ -32,6 +33,15 @@ def require(holds: Any, path: Path, rule: str) -> None:
 
 def marked(loops: Any, mark: str) -> list[Any]:
     return [loop for loop in loops if marks.has(loop, mark)]
+
+
+def _is_uniform_branch(stmt: Stmt, path: Path) -> bool:
+    """Work on registers that a whole warpgroup does or skips, such as a mask that few K tiles need."""
+    if not isinstance(stmt, tirx.IfThenElse) or stmt.else_case is not None or not marked(path, STAGES):
+        return False
+    nests = [Nest.parse(x, FRAGMENT) for x in statements(stmt.then_case)]
+    on_registers = all(x and x.buffer.scope() == "local" and not AsyncMma.within(stmt) for x in nests)
+    return on_registers and all(load.source.scope() == "global" for load in find(stmt.condition, Load))
 
 
 class Outline:
@@ -66,9 +76,18 @@ class Outline:
     def _find_instruction(self, target: Any) -> None:
         found, machine = AsyncMma.within(self.root), architecture(target)
         path = tuple(loop for loop in self.loops[::-1] if AsyncMma.within(loop))
-        variants = sorted({mma.instruction + ("_swapped" if mma.swapped else "") for mma in found})
-        require(len(variants) == 1, path, f"a kernel uses one instruction, not {' and '.join(variants)}")
         self.row, self.swapped = INSTRUCTIONS[found[0].instruction], found[0].swapped
+        # Sums in registers may each have an instruction of their own, if all lie the same way.
+        apart = all(
+            INSTRUCTIONS[x.instruction].d.memory == Memory.REGISTERS and x.swapped == self.swapped
+            for x in found
+        )
+        for mma in found:
+            same = [x for x in found if x.d.source.same_as(mma.d.source) or not apart]
+            variants = sorted({x.instruction + ("_swapped" if x.swapped else "") for x in same})
+            require(
+                len(variants) == 1, path, f"these sums take one instruction, not {' and '.join(variants)}"
+            )
         able = ", ".join(name for name, x in ARCHITECTURES.items() if x.has(self.row.needs))
         rule = f"{machine.name} has no {self.row.name}; compile for {able}"
         require(machine.has(self.row.needs), path, rule)
@@ -86,6 +105,13 @@ class Outline:
                 (self.copies if mark == COPY else self.fragments).append(((*path, stmt), nest))
             elif isinstance(stmt, tirx.For):
                 self._sort(stmt.body, (*path, stmt))
+            elif (
+                isinstance(stmt, tirx.Bind) and "int" in dtype_of(stmt.var) and path == (*marked(path, TILE),)
+            ):
+                memories = {load.source.scope() for load in find(stmt.value, Load)}
+                require(memories <= {"global"}, path, f"{stmt.var.name} can be read only from global memory")
+            elif _is_uniform_branch(stmt, path):
+                self._sort(stmt.then_case, path)
             else:
                 refuse(
                     path,

@@ -6,6 +6,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ....ir import Buffer, Expr, Load, dtype_of, find, is_zero, itemsize, overshoot, static, substitute, uses
+from ....tensor_intrin.table import INSTRUCTIONS
 from ..kernel import COLUMN_GROUP, Nest, accesses
 from ..marks import CLUSTER, STAGES, TILE, WARPGROUP
 from ..ops import AsyncMma
@@ -35,17 +36,16 @@ class _Checker:
     def __init__(self, outline: Outline) -> None:
         self.outline, self.analyzer, self.shape = outline, outline.analyzer, outline.row.shape
         self.layouts: dict[Buffer, _Layout] = {}
+        self.depths = {x.operands[0].source: INSTRUCTIONS[x.instruction].shape.k for _, x in outline.mmas}
         self.origin = {loop.loop_var: 0 for loop in outline.loops}
 
     def mma(self, path: Path, mma: AsyncMma) -> None:
-        d, operands = mma.d, mma.operands
+        d, operands, shape = mma.d, mma.operands, INSTRUCTIONS[mma.instruction].shape
         axes = [len(d.indices) - 2, len(d.indices) - 1]
-        self.layout(
-            path, d.source, list(d.indices), axes[::-1] if self.outline.swapped else axes, self.shape.n
-        )
+        self.layout(path, d.source, list(d.indices), axes[::-1] if self.outline.swapped else axes, shape.n)
         if (first := operands[0]).source.scope() == "local":
             rank = len(first.indices)
-            self.layout(path, first.source, list(first.indices), [rank - 2, rank - 1], self.shape.k)
+            self.layout(path, first.source, list(first.indices), [rank - 2, rank - 1], shape.k)
         if self.outline.row.scales:  # `fold_scales` has stricter rules
             return
         along_k = [x.indices[-1] for x in operands]
@@ -77,7 +77,9 @@ class _Checker:
         copied = {copy.buffer for _, copy in self.outline.copies}
         for buffer, indices in accesses(path[-1]):
             if buffer.scope() == "local":
-                self.access(path, nest, buffer, list(indices))
+                # What an operand reads of other registers is checked as it is decoded.
+                if nest.buffer not in self.depths or buffer.same_as(nest.buffer):
+                    self.access(path, nest, buffer, list(indices))
             else:
                 rule = f"{buffer.name} must be local, global, or filled by a copy"
                 require(buffer.scope() == "global" or buffer in copied, path, rule)
@@ -93,15 +95,24 @@ class _Checker:
 
     def spreads(self, nest: Nest, loop: Any) -> bool:
         """Whether the loop moves the store, or only its first iteration stores."""
-        if uses(list(nest.indices), loop.loop_var) or self.analyzer.can_prove(loop.extent <= 1):
+        binds = find(self.outline.root, tirx.Bind, lambda x: uses(x.value, loop.loop_var))
+        if uses(list(nest.indices), loop.loop_var, *[x.var for x in binds]) or self.analyzer.can_prove(
+            loop.extent <= 1
+        ):
             return True
         with self.analyzer.constraint_scope(loop.loop_var >= 1):
             return any(self.analyzer.can_prove(tirx.Not(guard)) for guard in nest.guards)
 
     def update(self, path: Path, nest: Nest) -> None:
         if len(nest.loops) == 2 and not uses(list(nest.indices), nest.variables[1]):
-            reduces = isinstance(nest.value, tirx.Max | tirx.Min) and itemsize(dtype_of(nest.value)) == 4
-            rule = "only a 32-bit max or min can reduce columns, and it takes all of them"
+            value, old = nest.value, nest.buffer[nest.indices]
+            adds = (
+                isinstance(value, tirx.Add)
+                and tvm_ffi.structural_equal(value.a, old)
+                and not uses(value.b, nest.buffer)
+            )
+            reduces = (adds or isinstance(value, tirx.Max | tirx.Min)) and itemsize(dtype_of(value)) == 4
+            rule = "only a 32-bit max or min, or `x[i] += ...`, can reduce columns, and it takes all of them"
             require(reduces and not uses(list(nest.guards), nest.variables[1]), path, rule)
         for guard in nest.guards:  # it will be dropped
             rule = f"registers cannot be updated under the condition {guard}; pad with pad_einsum"
@@ -127,7 +138,7 @@ class _Checker:
         distinct = len(set(axes)) == len(axes) <= 2 and uses(indices, nest.variables[0])
         rule = f"a thread has only its own registers, so {buffer.name} must be indexed [row + i, column + j]"
         require(distinct and not uses(corner, *nest.variables), path, rule)
-        self.layout(path, buffer, corner, axes, nest.extents[-1] if axes[1:] else 0)
+        self.layout(path, buffer, corner, axes, self.depths.get(buffer, nest.extents[-1]) if axes[1:] else 0)
 
     def layout(self, path: Path, buffer: Buffer, corner: list[Expr], axes: list[int], width: int) -> None:
         """Every access of a local buffer must agree on which thread holds which element."""
