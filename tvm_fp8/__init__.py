@@ -19,6 +19,8 @@ _FUNCTIONS = {
     "quantize": ".ops.quantize",
     "dequantize": ".ops.quantize",
     "pack_weight": ".ops.packing",
+    "attention": ".ops.attention",
+    "KVCache": ".ops.kv_cache",
     "warm": ".ops.warm",
     "tune": ".api.tune",
     "explain": ".api.tune",

@@ -1,0 +1,1 @@
+"""FP8 attention: the kernel, where it finds its data, and the small kernels around it."""

@@ -1,0 +1,209 @@
+"""The small kernels around attention: they lay V out for it, and merge what its splits give."""
+
+# mypy: disable-error-code="no-untyped-def, valid-type, index"
+
+import math
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ...codegen.plain_tiles import launched
+from ...hardware.formats import E4M3
+from ...ir import Buffer, Expr, Var, ceil_div, seq, substitute, uses, when
+from .addressing import first_unit, held_key, place_of_key, span
+from .spec import UNIT
+
+_THREADS = 128
+_RUN = 16  # the keys that `held_key` mixes; the columns that one thread appends
+_WORD = 4  # bytes
+_SMALLEST_SCALE = 2.0**-126
+_INFINITY = 0x7F80_0000  # as the bits of a float32
+
+
+def transpose_func(kv_heads: int, d: int, ragged: bool, scaled: bool, on_gpu: bool) -> tirx.PrimFunc:
+    """`main(v, [offsets], [scale_k, scale_v], transposed, [token_scales])`, as `Buffers` has them.
+
+    Both forms of V come as words. A thread takes 16 keys of 4 columns, and what no key fills becomes zero.
+    """
+    sequences, keys, units, ends, batch = _sizes("sequences", "keys", "units", "ends", "batch")
+    words, runs = kv_heads * d // _WORD, UNIT // _RUN
+    shape = batch, keys, tirx.const(kv_heads, "int64")
+    by_token = [T.Buffer(shape, "float32", strides=_sizes(*["stride"] * len(shape))) for _ in "kv"]
+
+    # fmt: off
+    @T.prim_func(s_tir=True)
+    def main(v: T.Buffer((sequences, keys, words), "uint32"), offsets: T.Buffer((ends,), "int32"),
+             scale_k: by_token[0], scale_v: by_token[1],
+             transposed: T.Buffer((units, words * _WORD, UNIT // _WORD), "uint32"),
+             token_scales: T.Buffer((units, kv_heads, 2 * UNIT), "float32")):
+        bounds = T.meta_var(lambda b: span(offsets, b, keys) if ragged else (0, keys))
+        for x in range(units * runs * words):
+            # Two neighbours write one sector of a row, and a warp reads whole sectors too.
+            unit, word = T.meta_var((x // (runs * words), x // 2 % words))
+            run = T.meta_var(x // (2 * words) % (runs // 2) * 2 + x % 2)
+            b: T.int64 = 0 if ragged else unit // ceil_div(keys, UNIT)
+            if ragged:
+                for later in range(1, ends - 1):
+                    if first_unit(later, bounds(later), ragged) <= unit:
+                        b = later
+            first: T.let = (unit - first_unit(b, bounds(b), ragged)) * UNIT + run * _RUN
+            row: T.let = bounds(b)[0] + first
+            count: T.let = T.Select(first >= 0, bounds(b)[1] - first, T.int64(0))
+            held = T.alloc_buffer((_RUN,), "uint32", scope="local")
+            turned = T.alloc_buffer((_WORD,), "uint32", scope="local")
+            for j in T.unroll(_RUN):
+                key = T.meta_var(T.Cast("int64", held_key(j)))
+                held[j] = T.if_then_else(key < count, v[0 if ragged else b, row + key, word], T.uint32(0))
+            for c in T.unroll(_WORD):
+                for w in T.unroll(_WORD):
+                    turned[w] = _bytes_at(held, w * _WORD, c)
+                for w in T.vectorized(_WORD):
+                    transposed[unit, word * _WORD + c, run * _WORD + w] = turned[w]
+            if scaled:
+                for j in range(T.Select(word < kv_heads, T.int64(_RUN), T.int64(0))):
+                    at = T.meta_var(2 * (run * _RUN + j))
+                    token_scales[unit, word, at] = T.if_then_else(j < count, scale_k[b, row + j, word], 0)
+                    token_scales[unit, word, at + 1] = T.if_then_else(j < count, scale_v[b, row + j, word], 0)
+    # fmt: on
+
+    return _spread(main, on_gpu)
+
+
+def append_func(
+    kv_heads: int, d: int, padded: int, page_size: int, dtype: str, ragged: bool, on_gpu: bool
+) -> tirx.PrimFunc:
+    """`main(k, v, [offsets], page_table, lengths, keys, values, token_scales)`: a token's head has one scale.
+
+    Where it holds an infinity or a NaN, that scale is NaN and its codes are zeros. An MMA multiplies even the
+    values that no query sees by zero, so the cache must never hold a NaN code.
+    """
+    sequences, tokens, ends, batch = _sizes("sequences", "tokens", "ends", "batch")
+    width, slots, units = _sizes("width", "slots", "units")
+    unit, runs = math.gcd(page_size, UNIT), ceil_div(d, _RUN)
+    new = [T.Buffer((sequences, tokens, kv_heads, d), dtype) for _ in "kv"]
+
+    # fmt: off
+    @T.prim_func(s_tir=True)
+    def main(k: new[0], v: new[1], offsets: T.Buffer((ends,), "int32"),
+             page_table: T.Buffer((batch, width), "int32"), lengths: T.Buffer((batch,), "int32"),
+             keys: T.Buffer((slots, kv_heads, padded), E4M3.dtype),
+             values: T.Buffer((units, kv_heads, padded, unit), E4M3.dtype),
+             token_scales: T.Buffer((units, kv_heads, unit, 2), "float32")):
+        for x in range(sequences * tokens * kv_heads * runs):
+            row, head, run = T.meta_var((x // (kv_heads * runs), x // runs % kv_heads, x % runs))
+            bounds = T.meta_var(lambda b: span(offsets, b, tokens) if ragged else (b * tokens, tokens))
+            b: T.int64 = 0 if ragged else row // tokens
+            if ragged:
+                for later in range(1, batch):
+                    if T.Cast("int64", offsets[later]) <= row:
+                        b = later
+            token: T.let = row - bounds(b)[0]
+            position: T.let = lengths[b] + token
+            if token >= 0 and token < bounds(b)[1] and lengths[b] >= 0 and position < width * page_size:
+                page = T.meta_var(T.Cast("int64", page_table[b, position // page_size]))
+                slot: T.let = page * page_size + position % page_size
+                if slot >= 0 and slot < slots:
+                    at = T.meta_var((row // tokens, row % tokens, head))
+                    amax_k: T.int32 = 0
+                    amax_v: T.int32 = 0
+                    for c in range(d):
+                        amax_k = T.max(amax_k, _magnitude(k[(*at, c)]))
+                        amax_v = T.max(amax_v, _magnitude(v[(*at, c)]))
+                    if run == 0:
+                        token_scales[slot // unit, head, slot % unit, 0] = _scale(amax_k)
+                        token_scales[slot // unit, head, slot % unit, 1] = _scale(amax_v)
+                    for c in range(run * _RUN, T.min(run * _RUN + _RUN, d)):
+                        keys[slot, head, c] = _code(k[(*at, c)], amax_k)
+                        values[slot // unit, head, c, place_of_key(slot % unit)] = _code(v[(*at, c)], amax_v)
+    # fmt: on
+
+    return _spread(main, on_gpu)
+
+
+def merge_func(
+    heads: int, turns: int, d: int, padded: int, dtype: str, lse: bool, on_gpu: bool
+) -> tirx.PrimFunc:
+    """`main(parts, part_lse, out, [lse])`: weighs the splits of a packed kernel, in their order."""
+    splits, batch, rows, tokens = _sizes("splits", "batch", "rows", "tokens")
+
+    # fmt: off
+    @T.prim_func(s_tir=True)
+    def main(parts: T.Buffer((splits, batch, heads // turns, rows, padded), "float32"),
+             part_lse: T.Buffer((splits, batch, heads // turns, rows), "float32"),
+             out: T.Buffer((batch, tokens, heads, d), dtype),
+             whole_lse: T.Buffer((batch, heads, tokens), "float32")):
+        for x in range(batch * tokens * heads * d):
+            row, head, c = T.meta_var((x // (heads * d), x // d % heads, x % d))
+            b, token = T.meta_var((row // tokens, row % tokens))
+            at = T.meta_var((b, head // turns, token * turns + head % turns))
+            peak: T.float32 = -3e38  # finite, so that a row that saw no key computes no NaN
+            total: T.float32 = 0.0
+            value: T.float32 = 0.0
+            for split in range(splits):
+                peak = T.max(peak, part_lse[(split, *at)])
+            for split in range(splits):
+                weight: T.let = T.exp(part_lse[(split, *at)] - peak)
+                total += weight
+                value += weight * parts[(split, *at, c)]
+            out[b, token, head, c] = T.Cast(dtype, T.Select(total == 0, 0.0, value / total))
+            if lse:  # noqa: SIM102 (the parser decides this one)
+                if c == 0:
+                    whole_lse[b, head, token] = peak + T.log(total)
+    # fmt: on
+
+    return _spread(main, on_gpu)
+
+
+def fill_func(dtype: str, value: float, on_gpu: bool) -> tirx.PrimFunc:
+    (size,) = _sizes("size")
+
+    @T.prim_func(s_tir=True)
+    def main(array: T.Buffer((size,), dtype)):
+        for x in range(size):
+            array[x] = tirx.const(value, dtype)
+
+    return _spread(main, on_gpu)
+
+
+def _sizes(*names: str) -> list[Any]:
+    return [Var(name, "int64") for name in names]
+
+
+def _bytes_at(words: Buffer, first: Expr, byte: Expr) -> Expr:
+    """That byte of each of four words, as one word."""
+    shift, mask = byte.astype("uint32") * T.uint32(8), T.uint32(0xFF)
+    one, *others = ((words[first + at] >> shift & mask) << T.uint32(8 * at) for at in range(_WORD))
+    return sum(others, one)
+
+
+def _magnitude(x: Expr) -> Expr:
+    """An integer that orders magnitudes, with NaN on top."""
+    return tirx.reinterpret("int32", x.astype("float32")) & 0x7FFF_FFFF
+
+
+def _scale(amax: Expr) -> Expr:
+    scale = tirx.max(tirx.reinterpret("float32", amax) * (1 / E4M3.max), _SMALLEST_SCALE)
+    return tirx.Select(amax < _INFINITY, scale, math.nan)
+
+
+def _code(x: Expr, amax: Expr) -> Expr:
+    return tirx.Select(amax < _INFINITY, x.astype("float32") / _scale(amax), 0.0).astype(E4M3.dtype)
+
+
+def _spread(func: tirx.PrimFunc, on_gpu: bool) -> tirx.PrimFunc:
+    """Gives each turn of its one loop a thread, and drops the parameters that it does not use."""
+    loop = func.body
+    if on_gpu:
+        block, thread = Var("block", "int64"), Var("thread", "int64")
+        turn = substitute(
+            when(loop.loop_var < loop.extent, loop.body), {loop.loop_var: block * _THREADS + thread}
+        )
+        threads = launched(seq(turn), thread, tirx.const(_THREADS, "int64"))
+        body = launched(threads, block, ceil_div(loop.extent, _THREADS), "block")
+    else:
+        body = tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.PARALLEL, loop.body)
+    attributes = {"tirx.is_scheduled": True, "tirx.noalias": True}
+    return tirx.PrimFunc([x for x in func.params if uses(body, x)], body, attrs=func.attrs).with_attr(
+        attributes
+    )
