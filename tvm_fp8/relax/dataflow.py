@@ -89,8 +89,13 @@ def rewrite_blocks(
     return mutator.builder_.get(), function
 
 
-def rewrite_calls(mod: tvm.IRModule, rule: Callable[[relax.BlockBuilder, Any], Expr]) -> tvm.IRModule:
-    """`rule` gives what replaces a call of an op. It may emit bindings, and add functions."""
+def rewrite_calls(
+    mod: tvm.IRModule, rule: Callable[[relax.BlockBuilder, Any], Expr], asking: str | None = None
+) -> tvm.IRModule:
+    """`rule` gives what replaces a call of an op. It may emit bindings, and add functions.
+
+    With `asking`, only the functions that have set this attribute change.
+    """
 
     @relax.expr_functor.mutator
     class Mutator(relax.PyExprMutator):
@@ -100,7 +105,8 @@ def rewrite_calls(mod: tvm.IRModule, rule: Callable[[relax.BlockBuilder, Any], E
 
     mutator = Mutator(mod)
     for name, function in functions(mod):
-        mutator.builder_.update_func(name, mutator.visit_expr(function))
+        if asking is None or function.attrs.get(asking):
+            mutator.builder_.update_func(name, mutator.visit_expr(function))
     return mutator.builder_.get()
 
 

@@ -23,6 +23,7 @@ from ..ops.operands import FNUZ, HALVES
 from ..records import lookup
 from ..schedule.reductions import MOST_ELEMENTS
 from . import kernels, patterns
+from .attention import ATTENTION, Attention
 from .dataflow import (
     Constant,
     Dataflow,
@@ -63,6 +64,7 @@ def fuse(mod: tvm.IRModule, target: Target, sources: lookup.Sources) -> tvm.IRMo
         mod, function = rewrite_blocks(mod, function, read_weights_in_place)
         mod[name] = function
     mod = rewrite_calls(mod, spell_dequantize)  # those that no matmul took as a scale
+    mod = rewrite_calls(mod, Attention(target), asking=ATTENTION)
     # TVM bug: FoldConstant computes with TVM's own FP8 conversions, which are wrong. So we fold first.
     with overrides.callback("tirx.build", _build_for_folding):
         return relax.transform.FoldConstant()(mod)
@@ -260,16 +262,13 @@ class _Fuser:
             counts = [known] if known else self.row_counts
             table, plans = kernels.by_rows(func, counts, self.target, self.sources)
             tops = {number: most for most, number in table}
-            names = [self._add_public(kernel, f"fp8_gemm_{tops[at]}") for at, kernel in enumerate(plans)]
+            names = [
+                kernels.add_public(self.builder, x, f"fp8_gemm_{tops[at]}") for at, x in enumerate(plans)
+            ]
             named = [(most, names[number]) for most, number in table]
             self.plans[key] = self.builder.add_func(kernels.dispatcher(named, len(func.params)), "fp8_gemm")
         result = results if len(results) > 1 else results[0]
         return self.builder.emit(relax.call_tir(self.plans[key], [relax.prim_value(rows), *operands], result))
-
-    def _add_public(self, kernel: tirx.PrimFunc, hint: str) -> str:
-        name = self.builder.add_func(kernel, hint)
-        self.builder.update_func(name, kernel.with_attr("global_symbol", name.name_hint))
-        return str(name.name_hint)
 
     def _transposed(self, weight: Expr) -> Expr:
         if isinstance(weight, Constant):

@@ -153,7 +153,7 @@ def by_rows(
         configs = tuple(choice.config for choice in choices)
         kernels.setdefault(configs, *mod.functions.values())
         numbers[rows] = list(kernels).index(configs)
-    return [(most, numbers[rows]) for most, rows in table], [_private(_copy(x)) for x in kernels.values()]
+    return [(most, numbers[rows]) for most, rows in table], [*map(_copy, kernels.values())]
 
 
 def dispatcher(kernels: Sequence[tuple[int, str]], arguments: int) -> tirx.PrimFunc:
@@ -166,6 +166,13 @@ def dispatcher(kernels: Sequence[tuple[int, str]], arguments: int) -> tirx.PrimF
         body = call if body is None else tirx.IfThenElse(rows <= most, call, body)
     func = tirx.PrimFunc([rows, *tensors], tirx.IfThenElse(rows > 0, body, None))
     return func.with_attr({"tirx.is_host_func": True, **_OPAQUE})
+
+
+def add_public(builder: relax.BlockBuilder, kernel: tirx.PrimFunc, hint: str) -> str:
+    """Gives the name by which a dispatcher calls it."""
+    name = builder.add_func(kernel := _private(kernel), hint)
+    builder.update_func(name, kernel.with_attr("global_symbol", name.name_hint))
+    return str(name.name_hint)
 
 
 def _copy(func: tirx.PrimFunc) -> tirx.PrimFunc:

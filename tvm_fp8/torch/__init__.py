@@ -8,11 +8,12 @@ if find_spec("torch") is None:
     raise Error("tvm_fp8.torch needs torch: pip install 'tvm-fp8[torch]'")
 
 from . import gradients
+from .attention import convert_attention
 from .checkpoints import load
 from .conversion import convert
 from .layers import Linear
 from .scaled import scaled_mm
 
-__all__ = ["Linear", "convert", "load", "scaled_mm"]
+__all__ = ["Linear", "convert", "convert_attention", "load", "scaled_mm"]
 
 gradients.register()
