@@ -78,10 +78,10 @@ def test_launches_rotate_over_more_than_the_cache_holds(nbytes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("suite", ["gemm", "grouped", "swiglu", "quantize", "reduce", "weights"])
+@pytest.mark.parametrize("suite", ["gemm", "grouped", "swiglu", "quantize", "reduce", "weights", "attention"])
 def test_each_torch_suite_runs(capsys, suite):
     pytest.importorskip("torch")
-    assert cli.main(f"bench {suite} --shape 64x512x512 --no-peers".split()) == 0
+    assert cli.main(f"bench {suite} --shape 64x512x256 --no-peers".split()) == 0
     assert "512" in capsys.readouterr().out
 
 

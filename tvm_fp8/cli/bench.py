@@ -20,6 +20,7 @@ SUITES = (
     "dtypes",
     "epilogue",
     "weights",
+    "attention",
     "grouped",
     "swiglu",
     "quantize",
