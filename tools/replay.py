@@ -106,7 +106,7 @@ def compare(commit, word):
         subprocess.run(command, check=True)
     shutil.rmtree(after, ignore_errors=True)
     write(after, word)
-    old, new = ({x.name: x.read_text() for x in side.glob(f"*{word}*")} for side in (before, after))
+    old, new = ({x.name: x.read_text() for x in d.iterdir() if word in x.name} for d in (before, after))
     changed = [name for name in sorted(old) if new.get(name) != old[name]]
     for name in changed:
         print(f"diff {before / name} {after / name}")
