@@ -106,7 +106,10 @@ def in_rows(plan: Plan, q: Array, scale: Scale, zero: Array | None) -> PackedWei
     scale, coarse, group = _split(plan, q, scale)
     width = 8 if q.bytewise else bits(q.dtype)
     if width < 8 and not (q.dtype == E2M1.dtype and q.packed and k % 2 == 0):
-        raise Error(f"`{q.name}` is packed {q.dtype}: make it contiguous FP4 with an even K, or pass int8")
+        raise Error(
+            f"`{q.name}` is packed {q.dtype}, which is read only as contiguous, aligned FP4 with an even K: "
+            "pass a fresh copy of that kind, or int8"
+        )
     layout = Layout.LOW_FIRST if width == 8 or q.low_first else Layout.HIGH_FIRST
     spec = WeightSpec(q.dtype, width, layout, group, scale.dtype if scale else None, zero is not None)
     shape = (*lead, *spec.words_shape(n, padded_k(k)))
