@@ -23,7 +23,7 @@ from tests.support.narrow_floats import (
     with_lanes,
 )
 from tvm_fp8.codegen import synchronous
-from tvm_fp8.ir import find
+from tvm_fp8.ir import Call, find, op_name, rewrite
 from tvm_fp8.legalize import ComputeLegalize, StorageLegalize
 from tvm_fp8.legalize.values import formats_in
 
@@ -33,6 +33,17 @@ def flat(func):
     steps = [s_tir.transform.ConvertBlocksToOpaque(), s_tir.transform.LowerOpaqueBlock()]
     steps += [tirx.transform.FlattenBuffer(), tirx.transform.VectorizeLoop()]
     return tvm.transform.Sequential(steps)(tvm.IRModule({"main": with_lanes(func, 4, on_gpu=False)}))
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def without_parentheses(func, _mod, _context):
+    """Drops the calls of the function with no name, which CUDA needs around what is reinterpreted."""
+
+    def rule(call):
+        nameless = op_name(call) == "tirx.call_extern" and call.args[0].value == ""
+        return call.args[1] if nameless else call
+
+    return func.with_body(rewrite(func.body, Call, rule))
 
 
 @pytest.mark.parametrize(
@@ -50,7 +61,8 @@ def test_a_function_with_no_narrow_floats_comes_out_as_stock_tvm_makes_it(arch, 
     module = tvm.IRModule({"main": with_lanes(func, 4, on_gpu=arch != "llvm")})
     module = tirx.transform.BindTarget(target.with_host("llvm"))(module)
     with target:
-        assert synchronous.lower()(module).script() == tirx.get_tir_pipeline("s_tir")[0](module).script()
+        ours, stock = synchronous.lower()(module), tirx.get_tir_pipeline("s_tir")[0](module)
+    assert without_parentheses(ours).script() == stock.script()
 
 
 @pytest.mark.parametrize("staged", [False, True])
