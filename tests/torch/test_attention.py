@@ -1,11 +1,14 @@
 """`convert_attention`, beside the eager attention of transformers."""
 
+# ruff: noqa: E402
 import copy
 
 import pytest
-import torch
 
 import tvm_fp8
+
+torch = pytest.importorskip("torch")
+
 from tests.support.torch_models import fp8, on_each_device, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:attention gets tensor cores only")
