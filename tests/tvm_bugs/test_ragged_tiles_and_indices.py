@@ -38,6 +38,19 @@ def test_compaction_under_a_guard_keeps_all_rows():
     assert tile_rows(guards.compact_buffers()) == 128
 
 
+def test_flattening_gets_a_reversed_remainder_wrong():
+    x = te.placeholder((4,), "int32")
+    mod = tvm.IRModule({"main": te.create_prim_func([x, te.compute((4,), lambda i: x[(2 - i) % 4])])})
+    mod = s_tir.transform.LowerOpaqueBlock()(s_tir.transform.ConvertBlocksToOpaque()(mod))
+
+    def places(flatten):
+        (loop,) = find(flatten(mod)["main"].body, tirx.For)
+        (index,) = loop.body.value.indices
+        return [int(tvm.sym.Analyzer().simplify(substitute(index, {loop.loop_var: i}))) for i in range(4)]
+
+    assert places(tirx.transform.FlattenBuffer()) != places(guards.flatten_buffers()) == [2, 1, 0, 3]
+
+
 def test_transform_layout_refuses_extents_of_two_types():
     with pytest.raises(Exception, match="previous index for the same buffer access"):
         _two_steps(T.int64(4), 8).transform_layout("between", ("write", 0), lambda i, j: (j, i))

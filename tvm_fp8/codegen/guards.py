@@ -1,11 +1,11 @@
-"""TVM's buffer compaction, made safe for ragged tiles."""
+"""TVM's compaction and flattening of buffers, made safe by hiding from each what it gets wrong."""
 
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
-from ..ir import Call, Expr, op_name, rewrite, static
+from ..ir import Call, Expr, Var, dtype_of, find, op_name, rewrite, static
 from ..ir.blocks import root_block, top_nests, with_nests
 
 _GUARD = "fp8_guard"
@@ -16,7 +16,13 @@ def compact_buffers() -> Any:
 
     TVM bug: under `io * 16 + i < m`, CompactBufferAllocation sizes a tile at m rows or more, or throws.
     """
-    return tvm.transform.Sequential([_hide_guards, _compact, _show_guards])
+    return tvm.transform.Sequential([_hide_guards, _compact, _show])
+
+
+def flatten_buffers() -> Any:
+    """TVM bug: FlattenBuffer gets wrong a quotient or a remainder of a shifted or a reversed index, such as
+    `(2 - i) % 4` and `((i + 1) % 8 + 1) % 8`."""
+    return tvm.transform.Sequential([_hide_shifts, tirx.transform.FlattenBuffer(), _show])
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.CompactBuffers")
@@ -38,9 +44,8 @@ def _compacted(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return s_tir.transform.CompactBufferAllocation()(tvm.IRModule({"main": func}))["main"]
 
 
-def _hidden(condition: Expr) -> Expr:
-    known = isinstance(condition, tirx.IntImm)
-    return condition if known else tirx.call_pure_extern("bool", _GUARD, condition)
+def _hidden(value: Expr) -> Expr:
+    return value if isinstance(value, tirx.IntImm) else tirx.call_pure_extern(value.ty, _GUARD, value)
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.HideGuards")
@@ -53,8 +58,32 @@ def _hide_guards(func: Any, _mod: Any, _context: Any) -> Any:
     return func.with_body(rewrite(func.body, (tirx.IfThenElse, s_tir.SBlockRealize), hide))
 
 
-@tirx.transform.prim_func_pass(opt_level=0, name="fp8.ShowGuards")
-def _show_guards(func: Any, _mod: Any, _context: Any) -> Any:
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.HideShifts")
+def _hide_shifts(func: Any, _mod: Any, _context: Any) -> Any:
+    counters = {loop.loop_var for loop in find(func.body, tirx.For)}
+    counters |= {x.node.var for x in find(func.body, tirx.AttrStmt) if isinstance(x.node, tirx.IterVar)}
+
+    def varies(x: Expr) -> bool:
+        return not counters.isdisjoint(find(x, Var))
+
+    def shifts(x: Any) -> bool:
+        if isinstance(x, tirx.Mul):
+            return any((static(y) or 0) < 0 for y in (x.a, x.b))
+        return varies(x.a) != varies(x.b) or (isinstance(x, tirx.Sub) and varies(x.b))
+
+    def hide(node: Any) -> Expr:
+        return _hidden(node) if find(node.a, (tirx.Add, tirx.Sub, tirx.Mul), shifts) else node
+
+    def hide_subtracted(node: Any) -> Expr:  # of which it may make a division by zero
+        reverses = "int" in dtype_of(node) and not varies(node.a) and varies(node.b)
+        return tirx.Sub(node.a, _hidden(node.b)) if reverses and find(node.b, tirx.FloorMod) else node
+
+    body = rewrite(func.body, (tirx.FloorDiv, tirx.FloorMod), hide)
+    return func.with_body(rewrite(body, tirx.Sub, hide_subtracted))
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.ShowHidden")
+def _show(func: Any, _mod: Any, _context: Any) -> Any:
     def show(call: Any) -> Expr:
         is_guard = op_name(call).endswith("call_pure_extern") and call.args[0].value == _GUARD
         return call.args[1] if is_guard else call

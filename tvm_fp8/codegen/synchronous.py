@@ -48,7 +48,7 @@ def _lower_blocks(config: Mapping[str, Any]) -> list[Pass | None]:
         s_tir.transform.LowerOpaqueBlock(),
         cpu.lower_tiles,
         warp.lower_warp_tiles,
-        tirx.transform.FlattenBuffer(),
+        guards.flatten_buffers(),
     ]
 
 
