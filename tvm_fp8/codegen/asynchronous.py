@@ -5,9 +5,8 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from ..ir import find
 from ..tensor_intrin.instruction import Memory
-from . import narrow
+from . import dependent_launch, guards, narrow
 from .sm90.decoding import decode_operands
 from .sm90.ping_pong import alternate_tiles
 from .sm90.rotation import rotate_k_loop
@@ -32,8 +31,6 @@ from .tiles.stages import pipeline_stages
 from .tiles.stores import overlap_epilogue
 from .tiles.tidy import tidy_tiles
 from .tiles.verify import verify_tiles
-
-_DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # TVM's spelling
 
 
 def tile_passes() -> list[Any]:
@@ -69,10 +66,10 @@ def lower() -> Any:
     return tvm.transform.Sequential(
         [
             *tile_passes(),
-            _allow_dependent_launch,
+            dependent_launch.allow_for_tiles,
             narrow.arithmetic(),
             t.ConvertSSA(),
-            t.FlattenBuffer(),
+            guards.flatten_buffers(),
             narrow.bfloat16(),
             t.VectorizeLoop(),
             narrow.packing(),
@@ -82,27 +79,9 @@ def lower() -> Any:
             t.AnnotateEntryFunc(),
             s_tir.transform.ThreadSync("shared"),  # for the function's other kernels: tile kernels have none
             t.SplitHostDevice(),
-            _keep_loads_in_order,
+            dependent_launch.keep_loads_in_order,
             t.MakePackedAPI(),
             narrow.storage(),
         ],
         name="fp8.LowerTiles",
     )
-
-
-@tirx.transform.prim_func_pass(opt_level=0, name="fp8.AllowDependentLaunch")
-def _allow_dependent_launch(func: Any, _mod: Any, _context: Any) -> Any:
-    """TVM sets it for all of a function's kernels, and only tile kernels wait for their predecessor."""
-    launches = find(func.body, tirx.AttrStmt, lambda x: x.attr_key == "thread_extent")
-    blocks = [x for x in launches if x.node.thread_tag == "blockIdx.x"]
-    clusters = [x for x in launches if x.node.thread_tag == "clusterCtaIdx.x"]
-    if len(blocks) != len(clusters):
-        return func
-    return func.with_attr("tirx.kernel_launch_params", [_DEPENDENT_LAUNCH])
-
-
-@tirx.transform.prim_func_pass(opt_level=0, name="fp8.KeepLoadsInOrder")
-def _keep_loads_in_order(func: Any, _mod: Any, _context: Any) -> Any:
-    """A load through a `__restrict__` pointer may be moved above the wait for the previous kernel."""
-    waits = _DEPENDENT_LAUNCH in map(str, func.attrs.get("tirx.kernel_launch_params", ()))
-    return func.with_attr("tirx.noalias", False) if waits else func

@@ -9,7 +9,7 @@ from tvm.ir.transform import Pass, PassContext, Sequential, module_pass
 from ..errors import Error
 from ..ir import find
 from ..legalize.passes import function_pass
-from . import cpu, division, guards, narrow, warp
+from . import cpu, dependent_launch, division, guards, narrow, warp
 
 
 def lower() -> Pass:
@@ -93,7 +93,9 @@ def _lower_threads(config: Mapping[str, Any]) -> list[Pass | None]:
         warp.join_ramps,
         warp.complete_barriers,
         warp.settle_grids,
+        dependent_launch.wait_for_predecessor,
         tirx.transform.SplitHostDevice(),
+        dependent_launch.keep_loads_in_order,
         tirx.transform.MakePackedAPI(),
         narrow.storage(),
     ]

@@ -11,7 +11,7 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from .. import tir
-from ..codegen import build
+from ..codegen import build, dependent_launch
 from ..ir.blocks import plain_stages
 from ..legalize.maxima import pool_paddings
 from ..legalize.values import formats_in
@@ -55,6 +55,11 @@ def _needs_dlight(func: tirx.PrimFunc) -> bool:
     return any(stage.reduction_axes for stage in left) and not pool_paddings(func)
 
 
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.LaunchEarly")
+def _launch_early(func: Any, _mod: Any, _context: Any) -> Any:
+    return func.with_attr(dependent_launch.WANTED, True)
+
+
 def scheduled(mod: tvm.IRModule, target: Target, sources: lookup.Sources = lookup.sources) -> tvm.IRModule:
     """Ready for the VM's code generator."""
     t, stock = relax.transform, _STOCK[target.kind.name]
@@ -65,6 +70,7 @@ def scheduled(mod: tvm.IRModule, target: Target, sources: lookup.Sources = looku
         *(t.LegalizeOps(), t.AnnotateTIROpPattern(), t.FuseOps(), t.FuseTIR()),
         dlight.ApplyDefaultSchedule(rule),
         *(stock.legalize_passes(target)[-1:] if target.kind.name != "llvm" else []),  # dlight's own rules
+        _launch_early,
         views_as_reshapes,
         *(
             t.RewriteDataflowReshape(),

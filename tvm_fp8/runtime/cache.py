@@ -129,9 +129,10 @@ def _user_records(kernel: Kernel, target: Target) -> object:
 
 def compile_entry(kernel: Kernel, target: Target) -> bytes:
     from .. import tir  # a process that finds all its kernels on disk never imports the compiler
+    from ..codegen import dependent_launch
     from ..schedule.default import CACHED
 
-    func = kernel.func().with_attr(CACHED, True)
+    func = kernel.func().with_attr({CACHED: True, dependent_launch.WANTED: True})
     func = with_our_alignment(func) if target.kind.name == "llvm" else func
     with tvm.transform.PassContext(), MemoryDatabase():  # not the caller's, which are no part of the key
         mod = func if kernel.records else tir.scheduled_with_choices(func, target, tuple)[0]
