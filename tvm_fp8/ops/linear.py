@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import Error
 from ..kernels.gemm import BLOCK
 from ..kernels.mixing import mixing_func
+from ..kernels.norm import rms_norm_func
 from ..runtime.arrays import CPU, Array, dtype_name
 from ..runtime.cache import Kernel
 from . import narrow, operands, weights
@@ -107,6 +108,15 @@ def mix(plan: Plan, rows: Array, places: Array, factors: Array) -> Array:
         kernel = Kernel(mixing_func, (rows.dtype, factors.dtype, chosen, width, plan.device != CPU))
         plan.launch(kernel, *map(plan.packed, (rows, places, factors)), out)
     return out
+
+
+@Operation
+def rms_norm(plan: Plan, x: Array, weight: Array, epsilon: float) -> Array:
+    y = plan.empty(x.shape, x.dtype)
+    if y.size:
+        rows, out = (_rows(array, weight.size) for array in (plan.packed(x), y))
+        plan.launch(Kernel(rms_norm_func, (x.dtype, weight.size, epsilon)), rows, plan.packed(weight), out)
+    return y
 
 
 def can_skip_quantization(x: str, weight: str, block: weights.Block) -> bool:

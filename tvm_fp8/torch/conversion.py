@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from ..errors import Error
 from ..ops import weights
-from . import experts, pretrained, sharing
+from . import experts, norms, pretrained, sharing
 from .experts import Experts
 from .layers import GatedMLP, Linear, Quantized, can_fuse, float_weight
 
@@ -53,6 +53,7 @@ def finished(model: nn.Module) -> nn.Module:
     inner = [module for module in model.modules() if module is not model]
     _installed(model, {module: mlp for module in inner if (mlp := _as_gated_mlp(module))})
     for parent in model.modules():
+        norms.fuse(parent)
         widths = Counter(x.in_features for x in parent.children() if isinstance(x, Linear))
         if max(widths.values(), default=0) > 1 and not isinstance(parent, GatedMLP | nn.Sequential):
             sharing.share_within(parent)
