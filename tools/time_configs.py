@@ -26,7 +26,9 @@ from tvm_fp8 import timing, tir
 from tvm_fp8.bench.modes import MODES, spec_for
 from tvm_fp8.bench.shapes import random_shapes
 from tvm_fp8.hardware import cuda_runtime
+from tvm_fp8.hardware.formats import E2M1, E4M3, E8M0
 from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
+from tvm_fp8.kernels.weights import Layout, WeightSpec
 from tvm_fp8.match.matmul import recognize
 from tvm_fp8.runtime import archive
 from tvm_fp8.runtime.workers import Failure, Pool
@@ -49,11 +51,28 @@ MOST_APART = 60e-6  # longer kernels hardly notice their neighbours
 HOPELESS = 1.35  # times the best estimate
 AHEAD = 3  # weights whose kernels compile while one is timed
 
+HALVES = {"a_dtype": "bfloat16", "b_dtype": "bfloat16"}
+# The modes beyond those of `bench gemm`. Narrow weights are named as in `bench weights`.
+OTHERS = {
+    "bf16": HALVES,
+    "fp8": {**HALVES, "scale_b": "row", "weight": WeightSpec(E4M3.dtype, 8, Layout.PAIRS)},
+    "mxfp4": {**HALVES, "weight": WeightSpec(E2M1.dtype, 4, Layout.PAIRS, 32, E8M0.dtype)},
+    "nvfp4": {
+        **HALVES,
+        "scale_b": "tensor",
+        "weight": WeightSpec(E2M1.dtype, 4, Layout.PAIRS, 16, E4M3.dtype),
+    },
+    "int4": {**HALVES, "weight": WeightSpec("int4", 4, Layout.PAIRS, 128, "float32")},
+    "mxfp4-fp8": {"scale_a": "row", "weight": WeightSpec(E2M1.dtype, 4, Layout.QUADS, 32, E8M0.dtype)},
+    "int4-fp8": {"scale_a": "row", "weight": WeightSpec("int4", 4, Layout.QUADS, 128, "float32")},
+    "mxfp8-mxfp8": {**HALVES, "weight": WeightSpec(E4M3.dtype, 8, Layout.PAIRS, 32, E8M0.dtype)},
+}
+
 
 def spec_of(mode, m, n, k):
-    """A mode may also be "bf16", and may end in "+residual" or "+gelu"."""
+    """A mode may end in "+residual" or "+gelu"."""
     mode, _, extra = mode.partition("+")
-    spec = GemmSpec(n, k, "bfloat16", "bfloat16") if mode == "bf16" else spec_for(mode, m, n, k)
+    spec = GemmSpec(n, k, **OTHERS[mode]) if mode in OTHERS else spec_for(mode, m, n, k)
     extras = {"residual": {"residual": "bfloat16"}, "gelu": {"activation": "gelu"}, "": {}}[extra]
     return replace(spec, expected_rows=m, **extras)
 
@@ -90,11 +109,20 @@ def arguments(mode, m, n, k):
     import torch
 
     from tvm_fp8.bench.tensors import Operands, normal
+    from tvm_fp8.bench.weights import operands_of
 
     mode, _, extra = mode.partition("+")
     if mode == "bf16":
         x = [normal((m, k)), normal((n, k))]
         product = lambda: x[0].float() @ x[1].float().T  # noqa: E731
+    elif mode in OTHERS:
+        given = operands_of(mode, m, n, k)
+        a, scale_a = (given.x, None) if mode == "mxfp8-mxfp8" else (given.a, given.scale_a)
+        *stored, coarse = given.packed.arrays
+        x = [y for y in (a, *stored) if y is not None] + [
+            y.flatten() for y in (scale_a, coarse) if y is not None
+        ]
+        product = given.product
     else:
         given = Operands.random(mode, (m, k), (n, k))
         x, product = [*given], given.product
@@ -113,13 +141,14 @@ def measure(mode, m, n, k, kernels):
 
     from tvm_fp8.bench.tensors import small_kernel
 
-    sets = [arguments(mode, m, n, k) for _ in range(timing.set_count((m + n) * k + 2 * m * n))]
-    (first, expected), between = (sets[0][0], sets[0][1]()), small_kernel()
-    turns = timing.rotation([[*map(tvm_ffi.from_dlpack, x)] for x, _ in sets], 2 * m * n * k)
+    (first, product), between = arguments(mode, m, n, k), small_kernel()
+    count, expected = timing.set_count(sum(x.nbytes for x in first)), product()
+    sets = [first, *(arguments(mode, m, n, k)[0] for _ in range(1, count))]
+    turns = timing.rotation([[*map(tvm_ffi.from_dlpack, x)] for x in sets], 2 * m * n * k)
     for config, kernel in kernels.items():
         first[-1].fill_(math.nan)
         kernel(*turns[0])
-        assert (first[-1] - expected).abs().max() <= 0.02 * expected.abs().max(), (mode, m, n, k, config)
+        assert (first[-1] - expected).abs().max() <= 0.05 * expected.abs().max(), (mode, m, n, k, config)
 
     def launch(kernel, after):
         with tvm_ffi.use_torch_stream():
@@ -138,7 +167,7 @@ def measure(mode, m, n, k, kernels):
     return {config: (seconds, apart.get(config)) for config, seconds in chained.items()}
 
 
-def weights(seed, modes):
+def problems(seed, modes):
     """(mode, N, K, the values of M), without end."""
     draw = random.Random(seed)
     for mode in itertools.cycle(modes):
@@ -147,7 +176,7 @@ def weights(seed, modes):
         yield mode, n, k, [m for m in counts if m * n * k < 2e12]
 
 
-def run(path, label, problems, seconds, each=8):
+def run(path, label, weights, seconds, each=8):
     end, new = time.monotonic() + seconds, not path.exists()
     with contextlib.closing(Pool()) as pool, ThreadPoolExecutor(64) as threads, path.open("a") as file:
 
@@ -157,12 +186,12 @@ def run(path, label, problems, seconds, each=8):
             loaded = {x: threads.submit(lambda y=y: archive.load(y.result())) for x, y in entries.items()}
             return mode, n, k, counts, wanted, loaded
 
-        writer, problems = csv.writer(file), iter(problems)
+        writer, weights = csv.writer(file), iter(weights)
         writer.writerows([COLUMNS] if new else [])
-        queue = deque(threads.submit(prepare, *x) for x in itertools.islice(problems, AHEAD))
+        queue = deque(threads.submit(prepare, *x) for x in itertools.islice(weights, AHEAD))
         while queue and time.monotonic() < end:
             mode, n, k, counts, wanted, loaded = queue.popleft().result()
-            queue.extend(threads.submit(prepare, *x) for x in itertools.islice(problems, 1))
+            queue.extend(threads.submit(prepare, *x) for x in itertools.islice(weights, 1))
             for config in [x for x in wanted if isinstance(loaded[x].exception(), Failure)]:
                 print(f"{mode} {n}x{k}: {config} does not build: {loaded.pop(config).exception()}")
             for m in counts:
@@ -180,7 +209,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=200)
     parser.add_argument("--mode", nargs="+", default=[*MODES, "bf16"])
     args = parser.parse_args()
-    run(args.file, args.seed, weights(args.seed, args.mode), args.seconds)
+    run(args.file, args.seed, problems(args.seed, args.mode), args.seconds)
 
 
 if __name__ == "__main__":

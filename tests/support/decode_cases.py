@@ -122,6 +122,11 @@ CASES = {
         lambda: packed("int4", m=3, k=640),
         replace(SMALL, n=8, warpgroups=1, split_k=2, prefetch=2),
     ),
+    "decoded_ahead": (lambda: packed("nvfp4", k=896), replace(SMALL, stages=4)),
+    "resident_and_padded": (
+        lambda: packed("int4", m=3, k=1408),
+        replace(SMALL, n=8, warpgroups=1, stages=4, split_k=3, resident=3),
+    ),
     "zeros_in_groups": (lambda: packed("uint4_zeros", a_dtype="float16", groups=3), SMALL),
     "mxfp4_by_fp8": (lambda: packed("mxfp4", a_dtype=E4M3, scale_a="1x128"), replace(SMALL, cluster=2)),
     "int4_by_fp8": (lambda: packed("int4_64", a_dtype=E4M3, scale_a="row"), SMALL),

@@ -47,6 +47,7 @@ CASES = {
     "swapped_blocks": (spec(**BLOCKS), replace(NARROW, n=32, warpgroups=2, cluster=2)),
     "split_k": (spec(k=1168, **FAST, **ROWS, **BF16), TileConfig(split_k=4)),
     "split_k_few_owners": (spec(k=1168, **ROWS), replace(NARROW, split_k=3)),
+    "resident": (spec(n=2120, **ROWS, **BF16), replace(NARROW, stages=3, resident=4)),
     "split_k_blocks": (spec(**BLOCKS), replace(NARROW, n=64, m_repeats=2, split_k=2)),
     "ping_pong": (
         spec(**DEEP, **FAST, **ROWS, **BF16),

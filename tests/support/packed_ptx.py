@@ -10,9 +10,8 @@ _TYPES = {"bf16x2": "bfloat16", "f16x2": "float16", "e4m3x2": "float8_e4m3fn", "
 
 def evaluate(helper, operands):
     name, *words = helper.removeprefix(HELPER).split("_")
-    return {"fma": _fma, "cvt": _cvt, "prmt": _prmt, "lop3": _lop3}[name](
-        words, *np.broadcast_arrays(*operands)
-    )
+    rules = {"fma": _fma, "max": _max, "cvt": _cvt, "twice": _twice, "prmt": _prmt, "lop3": _lop3}
+    return rules[name](words, *np.broadcast_arrays(*operands))
 
 
 def _values(register, kind):
@@ -27,6 +26,15 @@ def _register(values, kind):
 def _fma(words, a, b, c):
     a, b, c = (_values(x, words[-1]) for x in (a, b, c))
     return _register(a * b + c, words[-1])
+
+
+def _max(words, a, b):
+    return _register(np.fmax(*(_values(x, words[-1]) for x in (a, b))), words[-1])
+
+
+def _twice(words, *operands):
+    half = len(operands) // 2
+    return np.hstack([_cvt(words, *operands[:half]), _cvt(words, *operands[half:])]).view("uint32")
 
 
 def _cvt(words, *operands):

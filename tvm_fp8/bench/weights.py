@@ -81,12 +81,16 @@ class _Operands:
         return layer
 
 
+def operands_of(mode: str, m: int, n: int, k: int) -> _Operands:
+    return _Operands(*_MODES[mode][:2], m, n, k)
+
+
 def setup(case: Case) -> Setup:
     (fmt, block, peer, _), (m, n, k) = _MODES[case.mode], case.shape
     sets: list[_Operands] = []
 
     def operands() -> _Operands:
-        sets.append(_Operands(fmt, block, m, n, k))
+        sets.append(operands_of(case.mode, m, n, k))
         return sets[-1]
 
     def humming(x: _Operands) -> Any:

@@ -44,6 +44,21 @@ CODES: dict[str, Callable[[Expr, str], Expr]] = {
 }
 
 
+def _sign_and_magnitude(code: Expr) -> Expr:
+    negative = code >> _u32(3)
+    return (code ^ negative * _u32(0x0F)) + negative * _u32(0x81)
+
+
+# dtype -> (a code -> the bits of an e4m3, the factor by which that is too small).
+# Up to 15, e4m3's values are proportional to their codes.
+_AS_E4M3: dict[str, tuple[Callable[[Expr], Expr], float]] = {
+    E2M1.dtype: (lambda code: (code & _u32(8)) << _u32(4) | (code & _u32(7)) << _u32(2), 2.0**6),
+    "int4": (_sign_and_magnitude, 2.0**9),
+    "uint4": (lambda code: code, 2.0**9),
+}
+_NVFP4_HEADROOM = 2.0**7  # a scale that is smaller by this widens its values in the same multiplication
+
+
 class Layout(Enum):
     """Of the values in 32-bit words."""
 
@@ -153,20 +168,21 @@ class Weight:
 
     def operand(self, dtype: str) -> tuple[te.Tensor, float]:
         """What the tensor cores take, with the scales if it `folds` them; and a factor that it lacks."""
-        shifts = (self.spec.dtype, dtype) == (E2M1.dtype, E4M3.dtype)
+        spec, factor = self.spec, 1.0
+        as_bits = _AS_E4M3.get(spec.dtype) if dtype == E4M3.dtype and not spec.zero else None
+        if (spec.scale, dtype) == (E4M3.dtype, "bfloat16"):
+            factor = _NVFP4_HEADROOM
 
         def element(*at: Expr) -> Expr:
-            if shifts:  # its fields, where e4m3 has its own, read as a value that is too small by a constant
-                code = self.code(*at)
-                return from_bits(
-                    dtype, ((code & _u32(8)) << _u32(4) | (code & _u32(7)) << _u32(2)).astype("uint8")
-                )
+            if as_bits:
+                return from_bits(dtype, as_bits[0](self.code(*at)).astype("uint8"))
             value = self.value(dtype, *at)
-            if self.spec.folds(dtype):
-                value *= self.scale(*at[:-1], at[-1] // self.spec.group).astype(dtype)
+            if spec.folds(dtype):
+                scale = self.scale(*at[:-1], at[-1] // spec.group).astype(dtype)
+                value *= scale if factor == 1 else scale * tirx.const(1 / factor, dtype)
             return value
 
-        return te.compute(self.shape, element, "weight"), 2.0 ** (E4M3.bias - E2M1.bias) if shifts else 1
+        return te.compute(self.shape, element, "weight"), as_bits[1] if as_bits else factor
 
 
 def pack_func(source: WeightSpec, packed: WeightSpec, n: int, k: int) -> tirx.PrimFunc:

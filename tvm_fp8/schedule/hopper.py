@@ -34,7 +34,8 @@ _FRAGMENT_GRIDS: tuple[dict[str, Any], ...] = (
 _BANDS = (8, 16, 32, 4)
 _FINALISTS = 16  # the tilings that the heuristic tries with every band
 _SPLITS = range(2, MOST_CLUSTER + 1)
-_FEWEST_HALVED = 4  # stages
+_FEWEST_HALVED, _FEWEST_SHARED = 4, 3  # stages
+_RESIDENTS = (2, 3, 4)
 _MOST_SPLIT_BLOCKS = 2  # for each multiprocessor
 _MOST_SWAPPED_ROWS = 4096  # beyond, any tile divides M well enough
 _FEW_ROWS = 256  # up to here, reading B is what takes the time
@@ -90,14 +91,17 @@ def why_unfit(matmul: Matmul, config: TileConfig, target: Target) -> str | None:
     if config.warpgroups > max(budget.REBALANCED):
         return f"a block has registers for at most {max(budget.REBALANCED)} warpgroups"
     warpgroups = config.warpgroups + config.ping_pong
-    if (needed := registers(matmul, config)) > (there := budget.thread_registers(warpgroups)):
-        return f"a thread needs {needed} registers and has {there}: lower n or m_repeats"
+    shared_out = budget.registers_for(config.resident, warpgroups) if config.resident > 1 else np.inf
+    if (needed := registers(matmul, config)) > (
+        there := min(budget.thread_registers(warpgroups), shared_out)
+    ):
+        return f"a thread needs {needed} registers and has {there}: lower n, m_repeats or resident"
     # ptxas sizes each instruction by what a thread has at launch, before setmaxnreg gives it more.
     at_launch = budget.REGISTER_FILE // ((warpgroups + 1) * WARPGROUP_THREADS)
     if config.n // 2 + budget.OVERHEAD_REGISTERS > at_launch:
         return f"{warpgroups} warpgroups have too few registers for n = {config.n}"
     if (needed := footprint(matmul, config, row).total(config.stages)) > (
-        there := architecture(target).shared_memory
+        there := budget.room_for(config.resident, architecture(target).shared_memory)
     ):
         return f"it needs {needed} bytes of shared memory and has {there}: use fewer stages or a smaller tile"
     return None
@@ -146,11 +150,44 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[tuple[TileConfig, Any]]:
             if (most := min(staged.most_stages(room), _MOST_STAGES)) > 1:
                 yield replace(config, stages=most), suits
             # With half of the memory, the next kernel's blocks can start beside these.
-            half = (
-                staged.most_stages(budget.room_for_two(room)) if hopper_cost.is_light(matmul, config) else 0
-            )
+            half = staged.most_stages(budget.room_for(2, room)) if hopper_cost.is_light(matmul, config) else 0
             if _FEWEST_HALVED <= half < most and (few := suits & (matmul.rows <= _FEW_ROWS)).any():
                 yield replace(config, stages=half), few
+        yield from _sharing(matmul, tile, useful, target)
+
+
+def _sharing(
+    matmul: Matmul, tile: TileConfig, useful: Any, target: Target
+) -> Iterator[tuple[TileConfig, Any]]:
+    """Small blocks, several to a multiprocessor. They spread more evenly, and each runs while others wait."""
+    down, along = hopper_cost.tile_counts(matmul, tile)
+    room, sms = architecture(target).shared_memory, multiprocessors(target)
+    for resident in _RESIDENTS if np.any(useful := useful & (matmul.rows <= _FEW_ROWS)) else ():
+        if why_unfit(matmul, replace(tile, resident=resident), target):
+            return
+        for parts in (1, *(x for x in _SPLITS if _can_split(matmul, x))):
+            config, blocks = (
+                replace(tile, resident=resident, split_k=parts),
+                down * along * matmul.batches * parts,
+            )
+            row, most = (
+                instruction(matmul, config),
+                _MOST_SPLIT_BLOCKS * resident * sms if parts > 1 else np.inf,
+            )
+            suits = (
+                useful
+                & (blocks > (resident - 1) * budget.resident_clusters(sms, parts) * parts)
+                & (blocks <= most)
+            )
+            if not suits.any() or tile_config.why_unfit(matmul, config, row):
+                continue
+            stages = footprint(matmul, config, row).most_stages(budget.room_for(resident, room))
+            if stages >= _FEWEST_SHARED:
+                yield replace(config, stages=min(stages, _MOST_STAGES)), suits
+
+
+def _can_split(matmul: Matmul, parts: int) -> bool:
+    return bool(matmul.depth >= 2 * parts * k_tile(matmul, hopper_cost.any_row(matmul)))
 
 
 def _clusters(matmul: Matmul, tile: TileConfig, multiprocessors: int) -> Iterator[tuple[TileConfig, Any]]:
@@ -163,8 +200,9 @@ def _clusters(matmul: Matmul, tile: TileConfig, multiprocessors: int) -> Iterato
         if (tile.rows(wgmma.M) if across else tile.columns) % (size * CORE_ROWS) == 0:  # each fetches a share
             yield replace(tile, cluster=size, across=across), second & (size <= (along if across else down))
     for parts in _SPLITS:
-        deep = matmul.depth >= 2 * parts * k_tile(matmul, hopper_cost.any_row(matmul))
-        if deep and np.any(suits := count * parts <= _MOST_SPLIT_BLOCKS * multiprocessors):
+        if _can_split(matmul, parts) and np.any(
+            suits := count * parts <= _MOST_SPLIT_BLOCKS * multiprocessors
+        ):
             yield replace(tile, split_k=parts), suits
 
 

@@ -18,10 +18,7 @@ from .tile_config import TileConfig, blocks_a_tile, k_tile, promotes
 _CYCLES_A_MICROSECOND = 1700
 _MACS_A_CYCLE = 4096
 _HALF_OF_SHARED_MEMORY = 110_000
-# Decoding one fragment's K tile. These are counted in machine code, and not fitted to timings.
 _DECODING_REGISTERS = 32  # two sets of operands, and the words that they come from
-_DECODING_STEPS = 256  # instructions of a warp
-_DECODING_LATENCY = 450
 
 
 @dataclass(frozen=True)
@@ -35,10 +32,22 @@ class Weights:
     promote: float = 0.374  # each column of it
     scale_run: float = 38.1  # each run of columns that shares a block scale
     per_scaled_by_column: float = 0.0148  # each sum of a swapped tile, whose columns have scales of their own
+    # Decoding one fragment's K tile, in a warp scheduler's cycles.
+    decode: float = 130
+    decode_by_byte: float = 1.3  # of a row, as it is stored
+    decode_scales: float = 120  # more, where they go into the operand
+    decode_padding: float = 50  # more, where split-K pads K
+    decode_promotion: float = 0.6  # each column of a partial sum
+    decode_exposed: float = 0.5  # the share of it that the warpgroup's own MMAs do not hide
+    decode_latency: float = 200
+    decode_power: float = 0.1  # the share that costs time even under another's MMAs
+    decode_mma: float = 1  # the time of such an MMA, beside one that reads shared memory
+    decode_drain: float = 1  # likewise for the waits of its promotion
     # The time of a K tile, beside that of two warpgroups with no cluster.
     one_warpgroup: float = 0.93
     three_warpgroups: float = 1.02
     ping_pong: float = 0.884
+    resident: float = 1.02
     swapped: float = 0.995
     pairs_down: float = 1.08
     pairs_across: float = 1.07
@@ -148,22 +157,22 @@ def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: We
     size = config.cluster * config.split_k
     room = np.array([budget.resident_clusters(multiprocessors, x) * x for x in range(1, 9)])[size - 1]
     blocks = tiles(matmul, config) * size
-    rounds = np.maximum(1, blocks / room + 0.5) if matmul.grouped else np.ceil(blocks / room)
-    active = np.minimum(blocks, room)
+    load = np.maximum(1, blocks / room + 0.5) if matmul.grouped else np.ceil(blocks / room)  # the busiest's
+    rounds = np.where(config.resident > 1, np.ceil(load / config.resident), load)
+    active, idle = np.minimum(blocks, room * load / rounds), 1 - blocks / (load * multiprocessors)
     steps = ceil_div(matmul.depth, k_tile(matmul, any_row(matmul)) * config.split_k)
-    loop = steps * _step(matmul, config, active, rounds, w)
-    loop *= 1 - w.idle_credit * (1 - blocks / (rounds * multiprocessors))
+    loop = steps * _step(matmul, config, active, rounds, load / rounds, w) * (1 - w.idle_credit * idle)
     finish = _epilogue(matmul, config, w)
     between = np.where(config.ping_pong, np.maximum(w.hand_over, (finish - loop) / 2), finish)
-    compute = rounds * loop + (rounds - 1) * (between + w.relaunch * (config.split_k > 1))
+    compute = rounds * loop + (rounds - 1) * (between + w.relaunch * (config.split_k > 1) / config.resident)
     compute += w.per_byte_read_again * _read_again(matmul, config, room // size, w)
-    starved = 1 + w.starvation * (1 - blocks / (rounds * multiprocessors)) ** 2
+    starved = 1 + w.starvation * idle**2
     busy = _slowest(w.memory_sharpness, compute, _memory(matmul, config, w) * starved)
     start = w.launch + w.per_multicast_launch * (config.cluster > 1)
     end = finish + w.per_last_output * config.rows(wgmma.M) * config.columns / config.split_k
     staged = _narrowed(matmul, config.rows(wgmma.M)) + config.columns * matmul.parts
     doubled = (config.stages * staged * _line(matmul) < _HALF_OF_SHARED_MEMORY) & is_light(matmul, config)
-    total = start + busy + end - w.head_start * doubled
+    total = start + busy + end - w.head_start * doubled * (config.resident == 1)
     return total / _CYCLES_A_MICROSECOND
 
 
@@ -202,12 +211,13 @@ def _read_again(matmul: Matmul, config: TileConfig, clusters: Any, w: Weights) -
     return again * _depth(matmul) * (matmul.batches // matmul.parts)
 
 
-def _step(matmul: Matmul, config: TileConfig, active: Any, rounds: Any, w: Weights) -> Any:
-    """One K tile."""
+def _step(matmul: Matmul, config: TileConfig, active: Any, rounds: Any, together: Any, w: Weights) -> Any:
+    """One K tile of each of the blocks that run `together` on a multiprocessor."""
     rows, columns, line = config.rows(wgmma.M), config.columns * matmul.parts, _line(matmul)
     fragments = config.m_repeats * config.n_repeats * matmul.parts
     read = (_narrowed(matmul, wgmma.M) + config.n) * line
     mma = np.maximum(wgmma.M * config.n * line / _MACS_A_CYCLE, read / w.shared_bytes)
+    mma, issued = mma * (w.decode_mma if matmul.decode else 1), 0
     turn, promoted = fragments * mma, promotes(matmul, any_row(matmul))
     if promoted:
         scaling = (
@@ -216,10 +226,11 @@ def _step(matmul: Matmul, config: TileConfig, active: Any, rounds: Any, w: Weigh
             else 0
         )
         promotion = (w.drain + w.promote * config.n) * blocks_a_tile(matmul, any_row(matmul))
-        turn = turn + w.rolled / config.unroll + fragments * (promotion + scaling)
-    if matmul.decode:  # it runs under the MMAs, unless they are short
-        issued = fragments * config.warpgroups * _DECODING_STEPS
-        turn = _slowest(w.sharpness, turn, fragments * _DECODING_LATENCY, issued)
+        waits = w.rolled / config.unroll + fragments * (promotion + scaling)
+        turn = turn + waits * (w.decode_drain if matmul.decode else 1)
+    if matmul.decode:
+        own = fragments * _decoding(matmul, config, w)
+        turn, issued = turn + w.decode_latency + w.decode_exposed * own, own * config.warpgroups * together
     # TMA fills what lies beyond the operands with zeros, and fetches nothing for it.
     (down, along), (height, width) = tile_counts(matmul, config), oriented(matmul, config)
     side_by_side = config.cluster**config.across
@@ -230,21 +241,36 @@ def _step(matmul: Matmul, config: TileConfig, active: Any, rounds: Any, w: Weigh
     alone = 1 / np.where(config.swap, along, down)  # the share of B's rows that this block asks for first
     limit = _slowest(
         w.sharpness,
-        mma * fragments * config.warpgroups,
+        mma * fragments * config.warpgroups * together,
         turn,
-        w.per_shared_row * shared + w.per_copy,
+        issued,
+        (w.per_shared_row * shared + w.per_copy) * together,
         active * fetched / w.l2_bytes,
-        w.per_crowded_byte * fetched * np.minimum(down, along) ** w.crowding,
+        w.per_crowded_byte * fetched * together * np.minimum(down, along) ** w.crowding,
         (w.latency + w.dram_latency * alone + w.coupling * (config.cluster > 1)) / (config.stages - 1),
     )
-    limit *= (1 + w.shallow * (config.stages < 4)) * w.swapped**config.swap
+    limit *= (1 + w.shallow * (config.stages < 4)) * w.swapped**config.swap * w.resident ** (together - 1)
     limit *= np.array([w.ping_pong, w.one_warpgroup, 1, w.three_warpgroups])[
         config.warpgroups - config.ping_pong * (rounds > 1)
     ]
     clusters = np.array([[1, 1], [w.pairs_down, w.pairs_across], [w.fours_down, w.fours_across]])
     limit *= clusters[np.minimum(config.cluster // 2, 2), config.across * 1]
     power = w.per_byte_read * read * fragments * config.warpgroups + w.per_byte_fetched * fetched
-    return limit + power + rows * columns * (w.per_scaled_by_column * config.swap * bool(matmul.scale_block))
+    scaling = (
+        rows
+        * columns
+        * (w.per_scaled_by_column * config.swap * bool(matmul.scale_block and not matmul.decode))
+    )
+    return limit + (power + scaling) * together + w.decode_power * issued
+
+
+def _decoding(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
+    assert matmul.decode
+    row, streams = any_row(matmul), matmul.decode.streams
+    padded = ceil_div(matmul.depth, k_tile(matmul, row)) % config.split_k > 0
+    each = w.decode + w.decode_by_byte * max(streams) + w.decode_scales * (len(streams) > 1)
+    promotion = w.decode_promotion * config.n * blocks_a_tile(matmul, row) * promotes(matmul, row)
+    return (each + w.decode_padding * padded) * itemsize(row.a.dtype) / 2 + promotion
 
 
 def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> Any:

@@ -38,6 +38,7 @@ class TileConfig:
     ping_pong: bool = field(default=False, kw_only=True)  # a second warpgroup takes every other tile
     preload: bool = field(default=False, kw_only=True)  # the matrices that the epilogue reads come by TMA
     transpose_stores: bool = field(default=False, kw_only=True)  # a swapped tile leaves by TMA too
+    resident: int = field(default=1, kw_only=True)  # blocks that share a multiprocessor, and fill its waits
 
     @property
     def m_repeats(self) -> int:
@@ -65,6 +66,7 @@ def why_unfit(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> str
         config.split_k,
         config.band,
         config.unroll,
+        config.resident,
     )
     if min(counts) < 1 or config.stages < 2 or config.prefetch < 0:
         return "there must be at least 2 stages, and 1 of everything else"
@@ -79,6 +81,8 @@ def why_unfit(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> str
         return "a decoded operand gives the rows (`swap`, if it is B), with no `n_repeats` and no `ping_pong`"
     if config.preload and (config.split_k > 1 or matmul.epilogue.gate or matmul.epilogue.updates):
         return "`preload` goes with neither split-K, a gate nor an update in place"
+    if config.resident > 1 and (config.preload or config.ping_pong or row.d.memory != Memory.REGISTERS):
+        return "`resident` needs wgmma, with no `preload` and no `ping_pong`"
     if config.n_repeats > 1 and (config.split_k > 1 or config.swap or matmul.epilogue.amax):
         return "`n_repeats` goes with neither swap, split-K nor a fused quantizer"
     if config.ping_pong and (config.warpgroups > 1 or config.split_k > 1 or promotes(matmul, row)):

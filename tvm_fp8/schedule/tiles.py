@@ -129,6 +129,7 @@ class _Scheduler:
             (self.k_tiles, marks.STAGES, config.stages),
             (self.k_tiles, marks.UNROLL, config.unroll),
             *([(self.k_tiles, marks.PING_PONG, 1)] if config.ping_pong else []),
+            *([(self.k_tiles, marks.RESIDENT, config.resident)] if config.resident > 1 else []),
             (warpgroup, marks.WARPGROUP, 1),
         ]
 

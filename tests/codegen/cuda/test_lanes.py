@@ -79,11 +79,28 @@ DECODES = {
     "fp4_by_thread": (lambda at: narrow(E2M1, 8 * QUAD + 4 - 4 * at).astype(F16), ["fma"]),
     "mxfp4": (
         lambda at: narrow(E2M1, 16 * at).astype(BF16) * scale("float8_e8m0fnu").astype(BF16),
-        ["fma", "cvt", "fma"],
+        ["fma", "max", "max", "fma", "prmt", "fma"],
+    ),
+    "nvfp4": (
+        lambda at: narrow(E2M1, 16 * at).astype(BF16) * (scale(E4M3).astype(BF16) * tirx.const(2**-7, BF16)),
+        None,
+    ),
+    "a_scale_that_cannot_take_the_factor": (
+        lambda at: narrow(E2M1, 16 * at).astype(BF16) * (scale(E4M3).astype(BF16) * tirx.const(4, BF16)),
+        None,
+    ),
+    "every_e8m0": (lambda at: narrow("float8_e8m0fnu", 16 * at).astype(BF16), None),
+    "sums_within_a_byte": (
+        lambda at: from_bits(E4M3, ((field(8 * at, 4) ^ 5) + field(8 * at + 3, 1) * 0x81).astype("uint8")),
+        [],
+    ),
+    "sums_that_would_carry": (
+        lambda at: from_bits(E4M3, (field(8 * at, 8) + field(8 * at, 4, OTHER) * 9).astype("uint8")),
+        [],
     ),
     "nvfp4_through_float32": (
         lambda at: (narrow(E2M1, 4 * at).astype("float32") * scale(E4M3).astype("float32")).astype(F16),
-        ["fma", "cvt", "fma"],
+        ["fma", "cvt", "prmt", "fma"],
     ),
     "e8m0_is_beyond_float16": (
         lambda at: (narrow(E2M1, at).astype("float32") * scale("float8_e8m0fnu").astype("float32")).astype(
@@ -100,7 +117,7 @@ DECODES = {
     "fp4_to_fp8": (lambda at: narrow(E2M1, 4 * at).astype(E4M3), None),
     "float32_to_fp8": (
         lambda at: field(5 * at, 8).astype("float32").astype("float8_e5m2"),
-        ["cvt", "cvt"],
+        ["twice"],
     ),
     "padded": (
         lambda at: tirx.Select(QUAD * 2 + at < 5, field(at, 3).astype(F16), tirx.const(-2, F16)),

@@ -6,6 +6,7 @@ Every rule gives the bits that the values would have one by one, but for the pay
 covers is computed a value at a time, and then put in its place.
 """
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,9 +20,9 @@ from tvm import tirx
 from tvm.ir.prim.expr import BitwiseAnd, BitwiseOr, BitwiseXor, LShift, RShift
 from tvm.script import tirx as T
 
-from ...hardware.formats import E4M3, E5M2, E8M0, FORMATS, Specials
+from ...hardware.formats import E4M3, E5M2, E8M0, FORMATS, Format, Specials
 from ...hardware.targets import Architecture, Feature
-from ...ir import Expr, cast, dtype_of, op_name, static
+from ...ir import Expr, cast, dtype_of, find, like, op_name, rewrite, static
 from ...legalize.values import IF_THEN_ELSE, REINTERPRET, bits_of, convert, from_bits, to_bits
 
 WORD = 32
@@ -32,13 +33,23 @@ _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul)
 _FP8_PAIRS = {E4M3.dtype: "e4m3x2", E5M2.dtype: "e5m2x2"}
 _REGISTERS = {"uint16": ("unsigned short", "h"), "uint32": ("unsigned", "r"), "float32": ("float", "f")}
 _AND_XOR = 0xF0 & 0xCC ^ 0xAA  # lop3's table for a & b ^ c
-_INTERLEAVE = 0x3120  # prmt's selector: the bytes of a word's two halves, in turn
+# prmt's selectors: the bytes of a word's two halves, in turn; and one half, twice
+_INTERLEAVE, _LOW_TWICE, _HIGH_TWICE = 0x3120, 0x1010, 0x3232
 
 
 def packed(lanes: Sequence[Expr], arch: Architecture, analyzer: Any) -> Expr:
     """A uint32 that holds the values, the first in its lowest bits. All of them are evaluated, even under
     a condition that fails, so their loads must be in bounds."""
-    return _Packer(arch, analyzer).word(lanes)
+
+    def settled(shift: Any) -> Expr:  # so that lanes which are the same also look it
+        distance = static(analyzer.simplify(cast("int64", _uncast(shift.b)), 4))
+        return (
+            shift
+            if distance is None or not 0 <= distance < WORD
+            else RShift(shift.a, like(shift.b, distance))
+        )
+
+    return _Packer(arch, analyzer).word([rewrite(x, RShift, settled) for x in lanes])
 
 
 class _Term(NamedTuple):
@@ -99,12 +110,14 @@ class _Packer:
         kind, dtype = type(lanes[0]), dtype_of(lanes[0])
         if all(choices := [*map(_choice, lanes)]):
             return self.chosen(*zip(*choices, strict=True))
-        found = None
-        if all(type(x) is kind for x in lanes):
+        found = self.broadcast(lanes[0]) if dtype in _PAIRS and _alike(lanes) else None
+        if found is None and all(type(x) is kind for x in lanes):
             if kind in _ARITHMETIC and dtype in _PAIRS:
                 found = self.arithmetic(kind, [x.a for x in lanes], [x.b for x in lanes])
             elif kind is tirx.Cast and len({dtype_of(x.value) for x in lanes}) == 1:
                 found = self.converted(dtype, [x.value for x in lanes])
+            elif all(op_name(x) == REINTERPRET for x in lanes):
+                found, _ = self.unsigned([x.args[0] for x in lanes], WORD // len(lanes)) or (None, 0)
         return self.fields(lanes, WORD // len(lanes)).expr() if found is None else found
 
     def chosen(self, conditions: Sequence[Expr], thens: Sequence[Expr], others: Sequence[Expr]) -> Expr:
@@ -124,7 +137,8 @@ class _Packer:
             ):
                 return found
         if kind is tirx.Mul:
-            return _product(dtype, self.word(a), self.word(b))
+            found = self.scaled(dtype, a, b)
+            return _product(dtype, self.word(a), self.word(b)) if found is None else found
         return _fma(dtype, self.word(b), _pair(dtype, 1 if kind is tirx.Add else -1), self.word(a))
 
     def converted(self, dtype: str, values: list[Expr]) -> Expr | None:
@@ -138,10 +152,11 @@ class _Packer:
                 or bits_of(source) < 8
                 or all(self.integers("float16", values[at::2], 0) is not None for at in range(2))
             )
-            pairs = (values[::2], values[1::2]) if by_halves else (values[:2], values[2:])
-            low, high = (convert("uint32", self.narrowed(dtype, pair, by_halves)) for pair in pairs)
-            word = low | high << _u32(16)
-            return pure_ptx("prmt.b32", "uint32", word, _u32(0), _u32(_INTERLEAVE)) if by_halves else word
+            if not by_halves:
+                pairs = [[convert("float32", x) for x in values[at : at + 2][::-1]] for at in (0, 2)]
+                return _narrowed(dtype, "f32", *pairs)
+            pairs = [[self.word([convert("float16", x) for x in values[at::2]])] for at in range(2)]
+            return _permuted(_narrowed(dtype, "f16x2", *pairs), _INTERLEAVE)
         if dtype not in _PAIRS:
             return None
         kinds = {type(x) for x in values}
@@ -151,7 +166,10 @@ class _Packer:
             if all(x is not None for x in (*a, *b)):
                 return self.arithmetic(kind, a, b)
         if source in FORMATS and FORMATS[source].specials is Specials.NONE:
-            return self.widened(dtype, values)
+            small, factor = self.widened(dtype, values)
+            return _product(dtype, small, _pair(dtype, factor))
+        if (source, dtype) == (E8M0.dtype, "bfloat16"):
+            return self.powers_of_two(values)
         if (found := self.integers(dtype, values, 0)) is not None:
             return found
         if source in _FP8_PAIRS:
@@ -178,21 +196,74 @@ class _Packer:
         small = high & signs | (size | size + _u32(0x01000100) & signs) >> _u32(1)
         return _product("float16", small, _pair("float16", 2.0**8))
 
-    def narrowed(self, dtype: str, pair: list[Expr], by_halves: bool) -> Expr:
-        """Two values as 16 bits of FP8."""
-        text = f"cvt.rn.satfinite.{_FP8_PAIRS[dtype]}"
-        if by_halves:
-            return pure_ptx(f"{text}.f16x2", "uint16", self.word([convert("float16", x) for x in pair]))
-        return pure_ptx(f"{text}.f32", "uint16", *[convert("float32", x) for x in pair[::-1]])
-
-    def widened(self, dtype: str, values: list[Expr]) -> Expr:
-        """In their new places, its fields read as a value that is too small by a constant power of two."""
+    def widened(self, dtype: str, values: list[Expr]) -> tuple[Expr, float]:
+        """In their new places, its fields read as a value that is too small by this power of two."""
         narrow, wide, codes = FORMATS[dtype_of(values[0])], ml_dtypes.finfo(dtype), self.fields(values, 16)
         up = wide.nmant - narrow.mantissa_bits
         small = codes.moved(up, _twice(narrow.magnitude_mask << up)) ^ codes.moved(
             16 - narrow.bits, _twice(1 << 15)
         )
-        return _product(dtype, small.expr(), _pair(dtype, 2.0 ** (wide.maxexp - 1 - narrow.bias)))
+        return small.expr(), 2.0 ** (wide.maxexp - 1 - narrow.bias)
+
+    def scaled(self, dtype: str, values: list[Expr], scales: list[Expr]) -> Expr | None:
+        """Narrow values times `narrow * constant`. If it can, the constant takes `widened`'s factor."""
+        (first, *_), constant = scales, getattr(scales[0], "b", None)
+        if not isinstance(first, tirx.Mul) or not isinstance(constant, tirx.FloatImm) or not _alike(scales):
+            return None
+        narrow, scale, wide = _widened_from(values), _widened_from([first.a]), ml_dtypes.finfo(dtype)
+        if not (
+            narrow and scale and narrow.specials is Specials.NONE and math.frexp(constant.value)[0] == 0.5
+        ):
+            return None
+        small, factor = self.widened(dtype, [x.value for x in values])
+        least = float(ml_dtypes.finfo(scale.dtype).smallest_subnormal) * constant.value
+        if least < float(wide.tiny) or scale.max * constant.value * factor > float(wide.max):
+            return None
+        lifted = tirx.Mul(first.a, tirx.const(constant.value * factor, dtype))
+        return _product(dtype, small, self.word([lifted] * len(scales)))
+
+    def broadcast(self, value: Expr) -> Expr | None:
+        """A scale that is a byte of a word is converted together with another byte, which is wanted next."""
+        narrow = find(value, tirx.Cast, lambda x: dtype_of(x.value) in (E4M3.dtype, E8M0.dtype))
+        code = self.bits(narrow[0].value, _ones(8)) if len(narrow) == 1 else _Bits()
+        if len(code.terms) != 1 or code.constant or code.support != _ones(8) or code.terms[0].shift % 8:
+            return None
+        (word, shift, _), source = code.terms[0], dtype_of(narrow[0].value)
+        apart = 16 if source == E8M0.dtype else 8  # bits, as their conversion likes them
+
+        def beside(bit: int) -> Expr:
+            byte = from_bits(source, convert("uint8", word >> _u32(bit)))
+            return rewrite(value, tirx.Cast, lambda x: tirx.Cast(x.ty, byte) if x.same_as(narrow[0]) else x)
+
+        pair = self.word([beside(-shift & ~apart), beside(-shift | apart)])
+        return _permuted(pair, _HIGH_TWICE if -shift & apart else _LOW_TWICE)
+
+    def powers_of_two(self, codes: list[Expr]) -> Expr:
+        """e8m0 is bfloat16's exponent, but for 0, which is a subnormal there, and NaN, which is infinity."""
+        exponents = self.fields(codes, 16).moved(ml_dtypes.finfo("bfloat16").nmant).expr()
+        finite = pure_ptx("max.bf16x2", "uint32", exponents, _pair("bfloat16", 2.0**-E8M0.bias))
+        return _fma("bfloat16", finite, _pair("bfloat16", 0), finite)
+
+    def unsigned(self, lanes: Sequence[Expr], width: int) -> tuple[Expr, int] | None:
+        """Sums and multiples of small integers, and the most that a lane holds, if none can overflow."""
+        kinds, dtype = {op_name(x) or type(x) for x in lanes}, dtype_of(lanes[0])
+        kind, limit = kinds.pop() if len(kinds) == 1 else None, 1 << min(width, bits_of(dtype))
+        if not all(dtype_of(x).startswith("uint") and bits_of(dtype_of(x)) <= WORD for x in lanes):
+            return None
+        if kind is tirx.Cast:
+            found = self.unsigned([x.value for x in lanes], width)
+        elif kind in (tirx.Add, tirx.Mul, BitwiseXor):
+            a, b = (self.unsigned([getattr(x, side) for x in lanes], width) for side in "ab")
+            if a is None or b is None or (kind is tirx.Mul and {static(x.b) for x in lanes} != {b[1]}):
+                return None
+            found = {
+                tirx.Add: (a[0] + b[0], a[1] + b[1]),
+                tirx.Mul: (a[0] * _u32(b[1]), a[1] * b[1]),
+                BitwiseXor: (a[0] ^ b[0], _ones(max(a[1], b[1]).bit_length())),
+            }[kind]
+        else:
+            found = self.fields(lanes, width).expr(), max(self.bits(x, _ones(WORD)).support for x in lanes)
+        return found if found and found[1] < limit else None
 
     def integers(self, dtype: str, values: list[Expr], offset: float) -> Expr | None:
         """`value - offset`. A small integer is the mantissa of the float whose last bit is worth one."""
@@ -269,6 +340,15 @@ def _choice(value: Expr) -> tuple[Expr, Expr, Expr] | None:
     return tuple(value.args) if op_name(value) == IF_THEN_ELSE else None
 
 
+def _alike(values: Sequence[Expr]) -> bool:
+    return all(tvm_ffi.structural_equal(x, values[0]) for x in values[1:])
+
+
+def _widened_from(values: Sequence[Expr]) -> Format | None:
+    sources = {dtype_of(x.value) if isinstance(x, tirx.Cast) else "" for x in values}
+    return FORMATS.get(sources.pop()) if len(sources) == 1 else None
+
+
 def _held_exactly(dtype: str, widened: Expr) -> Expr | None:
     """A float32 as that 16-bit type, if it was widened from one whose values that type has."""
     source = dtype_of(widened.value) if isinstance(widened, tirx.Cast) else "float32"
@@ -291,16 +371,32 @@ def _fma(dtype: str, a: Expr, b: Expr, c: Expr) -> Expr:
     return pure_ptx(f"fma.rn.{_PAIRS[dtype]}", "uint32", a, b, c)
 
 
+def _permuted(word: Expr, selector: int) -> Expr:
+    return pure_ptx("prmt.b32", "uint32", word, _u32(0), _u32(selector))
+
+
+def _narrowed(dtype: str, source: str, low: list[Expr], high: list[Expr]) -> Expr:
+    """Two conversions to FP8. In one statement, ptxas lets the second join their halves."""
+    instruction, count = f"cvt.rn.satfinite.{_FP8_PAIRS[dtype]}.{source}", len(low)
+    first, second = (", ".join(f"%{start + at}" for at in range(count)) for start in (1, 1 + count))
+    text = f"{{.reg .b16 a, b; {instruction} a, {first}; {instruction} b, {second}; mov.b32 %0, {{a, b}};}}"
+    return _helper(["twice", *instruction.split(".")], text, "uint32", [*low, *high])
+
+
 def pure_ptx(instruction: str, result: str, *arguments: Expr) -> Expr:
     """As a function of its operands alone, so that the compiler computes a scale only once."""
     immediates = [str(x) for x in arguments if isinstance(x, int)]  # they come last
     operands = arguments[: len(arguments) - len(immediates)]
-    name, (returned, out) = HELPER + "_".join([*instruction.split("."), *immediates]), _REGISTERS[result]
+    places = ", ".join([*(f"%{at}" for at in range(len(operands) + 1)), *immediates])
+    return _helper([*instruction.split("."), *immediates], f"{instruction} {places};", result, operands)
+
+
+def _helper(words: list[str], text: str, result: str, operands: Sequence[Expr]) -> Expr:
+    name, (returned, out) = HELPER + "_".join(words), _REGISTERS[result]
     kinds = [_REGISTERS[dtype_of(x)] for x in operands]
     parameters = ", ".join(f"{ctype} x{at}" for at, (ctype, _) in enumerate(kinds))
     inputs = ", ".join(f'"{letter}"(x{at})' for at, (_, letter) in enumerate(kinds))
-    places = ", ".join([*(f"%{at}" for at in range(len(kinds) + 1)), *immediates])
-    body = f'{returned} y; asm("{instruction} {places};" : "={out}"(y) : {inputs}); return y;'
+    body = f'{returned} y; asm("{text}" : "={out}"(y) : {inputs}); return y;'
     source = f"__forceinline__ __device__ {returned} {name}({parameters}) {{ {body} }}\n"
     return T.cuda.func_call(name, *operands, source_code=source, return_type=result)
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import tvm
@@ -90,6 +91,7 @@ class _Decoder:
         nest = Nest.parse(step, marks.FRAGMENT)
         if nest is None or not nest.buffer.same_as(self.buffer):
             return step
+        nest = replace(nest, value=rewrite(nest.value, tirx.LT, partial(self.by_tile, nest)))
         stores, run, arch = [], lanes.WORD // bits(self.dtype), self.kernel.architecture
         for left in range(0, nest.extents[1], self.layout.shape[1]):
             piece = self.piece(substitute(list(nest.indices), {nest.variables[1]: left}), writes=True)
@@ -122,6 +124,20 @@ class _Decoder:
         row, column = self.layout.coordinate(self.thread, at)
         place = map(self.analyzer.simplify, (row, left + column))
         return rewrite(substitute(nest.value, dict(zip(nest.variables, place, strict=True))), Load, on_load)
+
+    def by_tile(self, nest: Nest, test: Any) -> Expr:
+        """A test of padding that is whole K tiles has one answer for all of a tile's values."""
+        if "int" not in dtype_of(test.a) or find(test, Load):
+            return test
+        start = self.analyzer.simplify(substitute(test.a - test.b, dict.fromkeys(nest.variables, 0)))
+        known = self.analyzer.modular_set(start)
+        first = start - like(start, known.base)
+        within = self.analyzer.const_int_bound(self.analyzer.simplify(test.a - test.b - first))
+        return (
+            self.analyzer.simplify(first) < 0
+            if 0 <= within.min_value <= within.max_value < known.coeff
+            else test
+        )
 
     def of_first_thread(self, nest: Nest, buffer: Buffer, indices: list[Expr]) -> list[Expr]:
         """Where that thread has the value of a fragment that each thread reads here."""

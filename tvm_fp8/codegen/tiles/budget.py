@@ -31,6 +31,7 @@ _FILLED = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
 
 # warpgroups that compute -> registers of (one of their threads, a producer's thread), after setmaxnreg
 REBALANCED = {2: (232, 40), 3: (160, 32)}
+_TIGHT = 240, 24  # of two warpgroups whose K loop needs all that the producers can spare
 
 
 @dataclass(frozen=True)
@@ -83,16 +84,20 @@ def is_overlaid(inbox_bytes: Any) -> Any:
     return inbox_bytes > _MOST_INBOX
 
 
-def room_for_two(shared_memory: int) -> int:
-    """What each of two blocks on one multiprocessor can have."""
-    return (shared_memory - RESERVED_SHARED_MEMORY) // 2
+def room_for(blocks: int, shared_memory: int) -> int:
+    """What each of this many blocks on one multiprocessor can have."""
+    return (shared_memory + RESERVED_SHARED_MEMORY) // blocks - RESERVED_SHARED_MEMORY
+
+
+def registers_for(blocks: Any, warpgroups: Any) -> Any:
+    """What a thread can have, where this many blocks share a multiprocessor."""
+    threads = warpgroups * WARPGROUP_THREADS + PRODUCER_THREADS
+    return REGISTER_FILE // (ceil_div(blocks * threads, WARPGROUP_THREADS) * WARPGROUP_THREADS) // 8 * 8
 
 
 def sums_for_two(warpgroups: Any) -> Any:
     """The registers that a thread's K loop may hold, where two blocks share a multiprocessor."""
-    threads = warpgroups * WARPGROUP_THREADS + PRODUCER_THREADS
-    allotted = REGISTER_FILE // (ceil_div(2 * threads, WARPGROUP_THREADS) * WARPGROUP_THREADS) // 8 * 8
-    return allotted - OVERHEAD_REGISTERS - _EPILOGUE_REGISTERS
+    return registers_for(2, warpgroups) - OVERHEAD_REGISTERS - _EPILOGUE_REGISTERS
 
 
 def resident_clusters(multiprocessors: int, size: int) -> int:
@@ -112,12 +117,16 @@ def launch(kernel: Kernel, shared_memory: int) -> Launch:
         return Launch(threads + WARPGROUP_THREADS, 1, REBALANCED[threads // WARPGROUP_THREADS])
     preloads = PRELOAD in map(role_of, find(kernel.body, tirx.AttrStmt))
     threads = kernel.warpgroups * WARPGROUP_THREADS + (WARPGROUP_THREADS if preloads else PRODUCER_THREADS)
+    if kernel.resident > 1:
+        return Launch(threads, kernel.resident, None)
     light = live_registers(kernel) <= sums_for_two(kernel.warpgroups) and not preloads
-    if shared_memory <= room_for_two(kernel.architecture.shared_memory) and light:
+    if shared_memory <= room_for(2, kernel.architecture.shared_memory) and light:
         return Launch(threads, 2, None)
     if kernel.warpgroups not in REBALANCED:
         return Launch(threads, 1, None)
-    return Launch((kernel.warpgroups + 1) * WARPGROUP_THREADS, 1, REBALANCED[kernel.warpgroups])
+    is_tight = kernel.warpgroups == 2 and live_registers(kernel) > _TIGHT[0] - OVERHEAD_REGISTERS + 16
+    shares = _TIGHT if is_tight else REBALANCED[kernel.warpgroups]
+    return Launch((kernel.warpgroups + 1) * WARPGROUP_THREADS, 1, shares)
 
 
 def live_registers(kernel: Kernel) -> int:
@@ -127,7 +136,8 @@ def live_registers(kernel: Kernel) -> int:
 
 
 def spare_registers(kernel: Kernel) -> int:
-    return thread_registers(kernel.warpgroups) - OVERHEAD_REGISTERS - live_registers(kernel)
+    shared_out = registers_for(kernel.resident, kernel.warpgroups) if kernel.resident > 1 else MOST_REGISTERS
+    return min(thread_registers(kernel.warpgroups), shared_out) - OVERHEAD_REGISTERS - live_registers(kernel)
 
 
 def layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
@@ -156,7 +166,7 @@ def aligned(size: int, unit: int = _ALIGNMENT) -> int:
 
 
 def spare_shared_memory(kernel: Kernel) -> int:
-    return kernel.architecture.shared_memory - layout(kernel)[1]
+    return room_for(kernel.resident, kernel.architecture.shared_memory) - layout(kernel)[1]
 
 
 def size(buffer: Buffer) -> int:

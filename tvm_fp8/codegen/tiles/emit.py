@@ -127,6 +127,8 @@ def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
         tirx.IfThenElse(warp >= loader, producers, consumers),
         *end,
     )
+    # TVM reads a block's rank by volatile assembly, so that nothing which depends on it is computed once.
+    body = substitute(body, {kernel.rank: block % kernel.cluster})
     body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", launch.blocks_per_multiprocessor, body)
     for var, tag, extent in (
         (thread, "threadIdx.x", launch.threads),

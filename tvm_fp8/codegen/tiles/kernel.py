@@ -157,6 +157,11 @@ class Kernel:
         return self.loops(marks.STAGES)[0]
 
     @property
+    def resident(self) -> int:
+        """The blocks that are meant to share a multiprocessor."""
+        return marks.value(self.k_loop, marks.RESIDENT)
+
+    @property
     def home(self) -> Home:
         return HOMES[self.instruction.d.memory]
 

@@ -6,10 +6,13 @@ from tvm import tirx
 
 TILE = "fp8.tile"  # its iterations are independent output tiles
 BAND = "fp8.band"  # on the last tile loop but one: walk the tiles in bands of this many of its iterations
+SNAKE = "fp8.snake"  # on a tile loop: clusters take every other round of tiles in reverse order
 CLUSTER = "fp8.cluster"  # its iterations are the blocks of a cluster
 STAGES = "fp8.stages"  # the loop over K tiles, pipelined through this many stages of shared memory
 UNROLL = "fp8.unroll"  # on that loop: how far to unroll it
 PING_PONG = "fp8.ping_pong"  # on that loop: a second warpgroup takes every other tile
+RESIDENT = "fp8.resident"  # on that loop: the blocks that share a multiprocessor
+SKEW = "fp8.skew"  # on that loop: a turn's second product starts behind the next turn's first
 WARPGROUP = "fp8.warpgroup"  # its iterations are the warpgroups that compute
 FRAGMENT = "fp8.fragment"  # on the row loop and the column loop of one accumulator fragment
 MMA = "fp8.mma"  # on the first of the three loops of a product, in place of `tensorize`

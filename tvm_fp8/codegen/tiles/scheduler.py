@@ -50,7 +50,7 @@ class TileScheduler:
         self.bounds = [bind.var for bind in find(kernel.body, tirx.Bind)]
         # Where data limits a loop, its extent is min(that limit, the most tiles).
         most = _count([x.extent.b if uses(x.extent, *self.bounds) else x.extent for x in self.tiles])
-        resident = budget.resident_clusters(kernel.multiprocessors, kernel.cluster)
+        resident = budget.resident_clusters(kernel.multiprocessors, kernel.cluster) * kernel.resident
         self.clusters = tvm.sym.Analyzer().simplify(most if kernel.split_k else tirx.min(most, resident))
 
     def loop(self, outer: Any, start: list[Any]) -> Stmt:
@@ -61,13 +61,23 @@ class TileScheduler:
         *binds, _ = statements(outer.body) if loops[1:] else [None]
         flat = loops[1:] if binds else loops
         count, tile = _count([x.extent for x in flat]), self.cell("tile")
-        step = tirx.BufferStore(tile, tile[0] + self.clusters, [0])
+        first, step = self.walk(tile)
         body = tirx.While(tile[0] < count, seq(*self.place(flat, tile[0]), *start, loops[-1].body, step))
         if binds:
             body = serial(
                 outer.loop_var, outer.extent, seq(*binds, body, tirx.BufferStore(tile, tile[0] - count, [0]))
             )
-        return seq(tirx.BufferStore(tile, self.cluster, [0]), body)
+        return seq(first, body)
+
+    def walk(self, tile: Buffer) -> tuple[Stmt, Stmt]:
+        """To a cluster's first tile, and to its next. A snake evens out tiles that grow steadily shorter."""
+        first = tirx.BufferStore(tile, self.cluster, [0])
+        if not any(marks.value(loop, marks.SNAKE, 0) for loop in self.tiles):
+            return first, tirx.BufferStore(tile, tile[0] + self.clusters, [0])
+        stride = self.cell("stride")
+        turn = tirx.BufferStore(stride, 2 * self.clusters - stride[0], [0])
+        first = seq(first, tirx.BufferStore(stride, 2 * self.cluster + 1, [0]))
+        return first, seq(turn, tirx.BufferStore(tile, tile[0] + stride[0], [0]))
 
     def place(self, loops: list[Any], tile: Expr) -> list[Stmt]:
         """Binds the loops' variables. The last two are walked in bands, of which the last may be lower."""
