@@ -56,7 +56,7 @@ def parameters(wanted, peer):
             ([name.replace(x, y) for y in ys] for x, ys in generate.JOINED.items() if x in name), [name]
         )
         if name.endswith("_cache"):
-            found[name] = torch.randn([*map(int, var.ty.shape.values)], device=peer.device).to(dtype)
+            found[name] = torch.rand([*map(int, var.ty.shape.values)], device=peer.device).to(dtype)
         elif name not in found and dtype.itemsize == 1:
             weight = torch.cat([state[x] for x in parts])
             found[name], found[f"{name}_scale"] = tvm_fp8.quantize(weight, block=(128, 128))

@@ -14,6 +14,7 @@ from tests.support.places import NUMPY, TORCH_CPU, TORCH_GPU, TVM_GPU, on_each_d
 BF16 = "bfloat16"
 pytestmark = pytest.mark.filterwarnings("ignore:attention gets tensor cores only")
 _LONG = ("scales_of_heads", "more_queries_than_keys", "wide_heads", "chunk_from_large_pages")
+_LONG += ("summed_by_ones", "three_warpgroups")
 
 
 @on_each_device
@@ -34,7 +35,7 @@ def test_more_cases(place, name):
 @settings(max_examples=12)
 @given(st.integers(1, 3), st.integers(0, 300), st.integers(0, 700))
 def test_any_lengths(place, batch, tokens, keys):
-    cases.dense(place, tokens, keys, (2, 1), 128, batch, causal=True)
+    cases.dense(place, tokens, keys, (2, 1), 128, batch, lse=batch == 2, causal=True)
 
 
 @pytest.mark.parametrize("place", [NUMPY, TORCH_CPU, TORCH_GPU])

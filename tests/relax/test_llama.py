@@ -57,28 +57,30 @@ def test_a_decode_step_is_one_graph_of_a_few_kernels_a_layer(generate):
         lowered, ptx = pipeline.scheduled(mod, tvm_fp8.target("sm_90a")), tvm_fp8.assembly(mod, "sm_90a")
     assert lowered["decode"].script().count("cuda_graph.run_or_capture") == 1
     # These read the caller's tensors or write a new one, whose addresses change.
-    assert kernels(lowered["decode"]) == ["take", "positions", "fp8_gemm"]
+    assert kernels(lowered["decode"]) == ["take", "lengths_and_rope", "fp8_gemm"]
 
-    attention = ["rope_and_append", "matmul", "causal_softmax", "matmul"]
+    attention = ["fp8_append", "fp8_attention", "fp8_merge"]
     layer = ["fp8_quantize", "fp8_gemm", *attention, *["fp8_quantize", "fp8_gemm"] * 2, "fp8_gemm"]
     assert kernels(lowered["decode_cuda_graph_capture"]) == [*layer, *layer, "rms_norm"]
     # Each is one kernel. The layers share theirs, and both norms of a layer share one.
-    assert len(entries(ptx)) == len(layer) - 1 + len(["take", "positions", "rms_norm", "fp8_gemm"])
+    assert len(entries(ptx)) == len(layer) - 1 + len(
+        ["take", "lengths", "cos", "sin", "rms_norm", "fp8_gemm"]
+    )
     assert ".f32.e4m3.e4m3" in ptx
 
 
 @pytest.mark.parametrize(
-    ("fp8", "dtype", "target", "tolerance"),
+    ("fp8", "fp8_cache", "dtype", "target", "tolerance"),
     [
-        (True, "float32", "llvm", 1e-4),
-        pytest.param(False, "bfloat16", "llvm", 0.08, marks=pytest.mark.exhaustive),
-        pytest.param(False, "bfloat16", "cuda", 0.08, marks=pytest.mark.gpu),
-        # Here the roundings to bfloat16 send many values to another FP8 code than the oracle's.
-        pytest.param(True, "bfloat16", "llvm", 0.5, marks=pytest.mark.exhaustive),
-        pytest.param(True, "bfloat16", "cuda", 0.5, marks=pytest.mark.gpu),
+        (True, False, "float32", "llvm", 1e-4),
+        pytest.param(False, False, "bfloat16", "llvm", 0.08, marks=pytest.mark.exhaustive),
+        pytest.param(False, False, "bfloat16", "cuda", 0.08, marks=pytest.mark.gpu),
+        # The oracle's cache is exact, and roundings to bfloat16 send many values to another code than its.
+        pytest.param(True, True, "bfloat16", "llvm", 0.6, marks=pytest.mark.exhaustive),
+        pytest.param(True, True, "bfloat16", "cuda", 0.6, marks=pytest.mark.gpu),
     ],
 )
-def test_its_logits_are_those_of_torch(generate, tmp_path, fp8, dtype, target, tolerance):
+def test_its_logits_are_those_of_torch(generate, tmp_path, fp8, fp8_cache, dtype, target, tolerance):
     """The tolerance is in standard deviations of the logits."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     torch.manual_seed(14)  # with which no activation lies so near a tie that float32 could round it otherwise
@@ -96,7 +98,7 @@ def test_its_logits_are_those_of_torch(generate, tmp_path, fp8, dtype, target, t
         )
     expected = model.double()(torch.tensor([tokens])).logits[0].detach().numpy()
 
-    session = generate.Session(tmp_path, CAPACITY, fp8, dtype, target)
+    session = generate.Session(tmp_path, CAPACITY, fp8, dtype, target, fp8_cache)
     parts = [tokens[:9], tokens[9:10], tokens[10:11], tokens[11:-1], tokens[-1:]]
     logits = np.concatenate([session.feed(part) for part in parts])
     np.testing.assert_allclose(logits, expected, atol=tolerance * expected.std())

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.simulator
 @pytest.fixture
 def simulated(monkeypatch):
     """Gives the list of the kernels that it has run."""
-    launch, tiling, ran = Plan.launch, heuristic.tiling, []
+    launch, tiling, ones, ran = Plan.launch, heuristic.tiling, heuristic.ones, []
 
     def simulate(kernel, arrays):
         func = lowered(kernel.func().with_attr("global_symbol", "main"), with_multiprocessors(HOPPER, 2))
@@ -35,6 +35,7 @@ def simulated(monkeypatch):
 
     monkeypatch.setattr(Plan, "launch", diverted)
     monkeypatch.setattr(heuristic, "tiling", lambda *arguments: tiling(*arguments[:-1], HOPPER))
+    monkeypatch.setattr(heuristic, "ones", lambda *arguments: ones(*arguments[:-1], HOPPER))
     cache.programs.clear()
     yield ran
     cache.programs.clear()

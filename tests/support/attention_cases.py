@@ -11,7 +11,9 @@ from tests.support.gemm_oracle import E4M3, E5M2, poison
 BF16 = "bfloat16"
 
 
-def dense(place, tokens, keys, heads=(4, 2), d=64, batch=2, scale_shape=None, dtype=E4M3, **options):
+def dense(
+    place, tokens, keys, heads=(4, 2), d=64, batch=2, scale_shape=None, dtype=E4M3, lse=True, **options
+):
     q, k, v = (
         normal((batch, n, h, d), at, dtype)
         for at, (n, h) in enumerate([(tokens, heads[0]), *[(keys, heads[1])] * 2])
@@ -22,10 +24,11 @@ def dense(place, tokens, keys, heads=(4, 2), d=64, batch=2, scale_shape=None, dt
         scales[at] = scale[:, 0, :, 0] if scale.ndim == 4 and scale.shape[1] == 1 else scale
         wide[at] = x.astype("float64") * scale
     out = poison(q.shape, BF16)
-    got, lse = place.call(tvm_fp8.attention, q, k, v, *scales, **options, return_lse=True, out=out)
+    got = place.call(tvm_fp8.attention, q, k, v, *scales, **options, return_lse=lse, out=out)
     expected, expected_lse = batched(*wide, **options)
-    assert_close(got, expected, wide[2])
-    np.testing.assert_allclose(lse, expected_lse, rtol=2e-3, atol=2e-3)
+    assert_close(got[0] if lse else got, expected, wide[2])
+    if lse:
+        np.testing.assert_allclose(got[1], expected_lse, rtol=2e-3, atol=2e-3)
 
 
 def ragged(place, queries=(0, 130, 130, 131, 140), keys=(3, 150, 160, 160, 420), **options):
@@ -90,6 +93,11 @@ CASES = {
     "window_cap_and_sinks": lambda place: dense(
         place, 200, 450, (2, 2), batch=1, window=140, softcap=1.5, sinks=np.float32([4, -np.inf])
     ),
+    # With no log-sum-exp to give, Hopper sums the probabilities on its tensor cores.
+    "summed_by_ones": lambda place: dense(
+        place, 150, 300, (2, 1), 128, 1, lse=False, causal=True, sinks=np.float32([4, -np.inf])
+    ),
+    "three_warpgroups": lambda place: dense(place, 1030, 200, (1, 1), batch=1, dtype=E5M2, lse=False),
     "wide_heads": lambda place: dense(place, 130, 140, (1, 1), 256, 1, softmax_scale=-0.05),
     "split": lambda place: dense(place, 3, 1100, batch=1, causal=True, sinks=np.float32([4, 5, 6, 7])),
     "ragged": lambda place: ragged(place, causal=True),

@@ -15,7 +15,7 @@ def launches(mod, function="main", target="llvm"):
     mod = tvm.transform.Sequential([tvm_fp8.relax.FuseMatmuls(target), *passes])(mod)
     (block,) = mod[function].body.blocks
     calls = [x.value for x in block.bindings if isinstance(x.value, relax.Call)]
-    names = [call.args[0].name_hint for call in calls if call.op.name == "relax.call_tir"]
+    names = [call.args[0].name_hint for call in calls if call.op.name.startswith("relax.call_tir")]
     return [name.rstrip("0123456789_") for name in names]
 
 

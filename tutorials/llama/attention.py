@@ -1,7 +1,6 @@
-"""Rotary embedding, the cache and attention: all that a layer does between its QKV and output projections.
+"""A 16-bit cache in plain Relax and TIR, which is called as `tvm_fp8.relax.KVCache` is.
 
-It is plain Relax and TIR on a 16-bit cache. Each step reads the whole cache and masks what it may not see, so
-no shape depends on the position, and one CUDA graph serves every step.
+It holds one sequence, whose pages are in order. Each step reads all of it, and masks what it may not see.
 """
 
 import functools
@@ -11,35 +10,33 @@ from tvm.relax.frontend import nn
 from tvm.script import tirx as T
 
 
-class CachedAttention(nn.Module):
+class PlainCache(nn.Module):
     """Its parameters are the cache. So they keep their addresses, which a CUDA graph needs."""
 
-    def __init__(self, heads, kv_heads, d, capacity, dtype):
-        self.group = heads // kv_heads
-        self.key_cache = nn.Parameter((kv_heads, d, capacity), dtype)
-        self.value_cache = nn.Parameter((kv_heads, capacity, d), dtype)
+    def __init__(self, pages, page_size, kv_heads, d, dtype):
+        self.key_cache = nn.Parameter((kv_heads, d, pages * page_size), dtype)
+        self.value_cache = nn.Parameter((kv_heads, pages * page_size, d), dtype)
 
-    def forward(self, qkv, positions, frequencies):
-        """From (tokens, (heads + 2 * kv_heads) * d) to (tokens, heads * d)."""
-        (kv_heads, d, capacity), tokens, dtype = self.key_cache.shape, qkv.shape[0], qkv.dtype
-        caches = [self.key_cache, self.value_cache]
+    def forward(self, qkv, _page_table, lengths, rope):
+        (kv_heads, d, capacity), tokens, dtype = self.key_cache.shape, qkv.shape[1], qkv.dtype
+        caches, group = [self.key_cache, self.value_cache], qkv.shape[2] // kv_heads - 2
         keys, values, q = nn.op.tensor_ir_inplace_op(
-            rope_and_append(kv_heads, self.group, d, capacity, dtype),
+            rope_and_append(kv_heads, group, d, capacity, dtype),
             "rope_and_append",
-            [qkv, positions, frequencies, *caches],
-            inplace_indices=[3, 4, -1],
-            out=[*caches, nn.Tensor.placeholder((tokens, kv_heads, self.group, d), dtype)],
+            [qkv, lengths, *rope, *caches],
+            inplace_indices=[4, 5, -1],
+            out=[*caches, nn.Tensor.placeholder((tokens, kv_heads, group, d), dtype)],
         )
         scores = nn.op.matmul(q, keys, out_dtype="float32")
         weights = nn.op.tensor_expr_op(
-            lambda *args: causal_softmax(*args, d**-0.5, dtype), "causal_softmax", [scores, positions]
+            lambda *args: causal_softmax(*args, d**-0.5, dtype), "causal_softmax", [scores, lengths]
         )
-        return nn.op.reshape(nn.op.matmul(weights, values), (tokens, kv_heads * self.group * d))
+        return nn.op.matmul(weights, values)
 
 
-def causal_softmax(scores, positions, scale, dtype):
+def causal_softmax(scores, lengths, scale, dtype):
     def masked(token, head, member, key):
-        seen = key <= positions[token]
+        seen = key <= lengths[0] - scores.shape[0] + token
         return tirx.Select(seen, scores[token, head, member, key] * scale, tirx.min_value("float32"))
 
     return topi.cast(topi.nn.softmax(te.compute(scores.shape, masked, "masked")), dtype)
@@ -50,16 +47,17 @@ def rope_and_append(kv_heads, group, d, capacity, dtype):
     """Rotates Q and K, and puts K and V in the cache."""
     heads, half, tokens = kv_heads * group, d // 2, tirx.Var("tokens", "int64")
 
-    def rotated(qkv, positions, frequencies, i, h, j):
-        angle = positions[i].astype("float32") * frequencies[j % half]
-        own, other = (qkv[i, h * d + at].astype("float32") for at in (j, (j + half) % d))
-        return (own * tirx.cos(angle) + tirx.Select(j < half, -other, other) * tirx.sin(angle)).astype(dtype)
+    def rotated(qkv, cos, sin, i, h, j):
+        own, other = (qkv[0, i, h, at].astype("float32") for at in (j, (j + half) % d))
+        turned = own * cos[0, i, j % half] + tirx.Select(j < half, -other, other) * sin[0, i, j % half]
+        return turned.astype(dtype)
 
     @T.prim_func(private=True, s_tir=True)
     def kernel(
-        qkv: T.Buffer((tokens, (heads + 2 * kv_heads) * d), dtype),
-        positions: T.Buffer((tokens,), "int32"),
-        frequencies: T.Buffer((half,), "float32"),
+        qkv: T.Buffer((1, tokens, heads + 2 * kv_heads, d), dtype),
+        lengths: T.Buffer((1,), "int32"),
+        cos: T.Buffer((1, tokens, half), "float32"),
+        sin: T.Buffer((1, tokens, half), "float32"),
         keys: T.Buffer((kv_heads, d, capacity), dtype),
         values: T.Buffer((kv_heads, capacity, d), dtype),
         q: T.Buffer((tokens, kv_heads, group, d), dtype),
@@ -69,10 +67,10 @@ def rope_and_append(kv_heads, group, d, capacity, dtype):
             with T.sblock("rope"):
                 i, h, j = T.axis.remap("SSS", indices)
                 if h < heads:
-                    q[i, h // group, h % group, j] = rotated(qkv, positions, frequencies, i, h, j)
+                    q[i, h // group, h % group, j] = rotated(qkv, cos, sin, i, h, j)
                 elif h < heads + kv_heads:
-                    keys[h - heads, j, positions[i]] = rotated(qkv, positions, frequencies, i, h, j)
+                    keys[h - heads, j, lengths[0] - tokens + i] = rotated(qkv, cos, sin, i, h, j)
                 else:
-                    values[h - heads - kv_heads, positions[i], j] = qkv[i, h * d + j]
+                    values[h - heads - kv_heads, lengths[0] - tokens + i, j] = qkv[0, i, h, j]
 
     return kernel

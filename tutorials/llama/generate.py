@@ -5,11 +5,13 @@ By default it downloads HuggingFaceTB/SmolLM2-135M-Instruct (270 MB). It needs n
 """
 
 import argparse
+import functools
 import json
 from pathlib import Path
 
 import numpy as np
 import tvm
+from attention import PlainCache
 from model import JOINED, Llama
 from tvm import relax
 
@@ -19,9 +21,11 @@ PROMPT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start
 CUDA_GRAPHS = {"relax.backend.use_cuda_graph": True}
 
 
-def module(config, capacity, fp8=True, dtype="bfloat16"):
-    """The Relax module, and the float model's parameters."""
-    mod, parameters = Llama(config, capacity, dtype).export()
+def module(config, capacity, fp8=True, dtype="bfloat16", fp8_cache=None):
+    """The Relax module, and the float model's parameters. By default the cache is as `fp8` says."""
+    in_fp8 = fp8 if fp8_cache is None else fp8_cache
+    cache_class = tvm_fp8.relax.KVCache if in_fp8 else functools.partial(PlainCache, dtype=dtype)
+    mod, parameters = Llama(config, capacity, dtype, cache_class).export()
     mod["prefill"] = mod["prefill"].with_attr("fp8.expected_rows", capacity // 2)  # one plan compiles soonest
     return tvm_fp8.relax.QuantizeLinears()(mod) if fp8 else mod, parameters
 
@@ -41,13 +45,13 @@ def read_weights(folder):
 class Session:
     """A compiled model, and the tokens in its cache."""
 
-    def __init__(self, folder, capacity, fp8=True, dtype="bfloat16", target=None):
+    def __init__(self, folder, capacity, fp8=True, dtype="bfloat16", target=None, fp8_cache=None):
         self.config, self.capacity, self.length = (
             json.loads((folder / "config.json").read_text()),
             capacity,
             0,
         )
-        mod, parameters = module(self.config, capacity, fp8, dtype)
+        mod, parameters = module(self.config, capacity, fp8, dtype, fp8_cache)
         target = tvm_fp8.target(target)
         self.device = tvm.cuda() if target.kind.name == "cuda" else tvm.cpu()
         with tvm.transform.PassContext(config=CUDA_GRAPHS):  # a CPU's pipeline ignores it

@@ -10,6 +10,7 @@ from . import dependent_launch, guards, narrow
 from .sm90.decoding import decode_operands
 from .sm90.ping_pong import alternate_tiles
 from .sm90.rotation import rotate_k_loop
+from .sm90.skew import skew_k_loop
 from .sm90.waits import place_waits
 from .sm90.wgmma import Wgmma
 from .sm100.microscaling import fold_scales
@@ -54,6 +55,7 @@ def tile_passes() -> list[Any]:
         kernel_pass(alternate_tiles, only=Memory.REGISTERS),
         kernel_pass(overlap_epilogue),  # it takes the shared memory that is left
         kernel_pass(rotate_k_loop, only=Memory.REGISTERS),
+        kernel_pass(skew_k_loop, only=Memory.REGISTERS),
         kernel_pass(make_persistent),
         kernel_pass(plan_arena),
         emit_instructions({Memory.REGISTERS: Wgmma, Memory.TENSOR: Tcgen05}),

@@ -22,7 +22,7 @@ from .plan import Plan
 from .program import Operation
 from .quantize import ROW, _quantize
 
-_MOST_PACKED_ROWS = 128  # up to here, a tile holds all the heads that share their keys
+MOST_PACKED_ROWS = 128  # up to here, a tile holds all the heads that share their keys
 _MOST_INDEX = 2**31 - 2**10
 
 
@@ -73,6 +73,7 @@ class Keys(NamedTuple):
     scales: tuple[Array | None, Array | None] = (None, None)
     token_scales: Array | None = None
     page_size: int | None = None
+    ones: int = 0
 
 
 def attention(
@@ -137,23 +138,24 @@ def _attention(
     sequences, rows, columns = k.shape[0], max(length, 1), heads * padded_size(d)
     k, v = (plan.packed(x, (sequences, length, heads, padded_size(d))) if length else x for x in (k, v))
     units = length // UNIT + batch if kv_offsets else batch * ceil_div(length, UNIT)
-    transposed = plan.empty((max(units, 1), columns, UNIT), v.dtype, "v")
     by_token = any(x and x.shape[1] > 1 and x.strides[1] for x in (by_k, by_v))
+    # Probabilities are rounded before they meet the ones, and the log-sum-exp should not be.
+    ones = 0 if by_token or options.return_lse else heuristic.ones(padded_size(d), q.shape[-3], plan.target)
+    transposed = plan.empty((max(units, 1), columns + heads * ones, UNIT), v.dtype, "v")
     token_scales = plan.empty((max(units, 1), heads, 2 * UNIT), "float32", "scales") if by_token else None
     if by_token and not (by_k and by_v):
         one = _ones(plan).broadcast((batch, length, heads))
         by_k, by_v = by_k or one, by_v or one
     if k.size and q.size:
-        kernel = Kernel(
-            transpose_func, (heads, padded_size(d), bool(kv_offsets), by_token, plan.device != CPU)
-        )
-        words = transposed.view((units, columns, UNIT // 4), dtype="uint32")
+        form = heads, padded_size(d), v.dtype, ones, bool(kv_offsets), by_token
+        kernel = Kernel(transpose_func, (*form, plan.device != CPU))
+        words = transposed.view((units, transposed.shape[1], UNIT // 4), dtype="uint32")
         given = [kv_offsets, *((by_k, by_v) if by_token else ()), words, token_scales]
         plan.launch(kernel, v.view((sequences, rows, columns // 4), dtype="uint32"), *filter(None, given))
     by_head = [None if by_token or not x else x.view((batch, heads), x.strides[::2]) for x in (by_k, by_v)]
     k = (k if length else replace(transposed, dtype=k.dtype)).view((sequences, length, columns))
     keys = Keys(heads, d, length, k, transposed, kv_offsets, None, (by_head[0], by_head[1]), token_scales)
-    return attend(plan, q, scale_q, q_offsets, keys, sinks, out, options)
+    return attend(plan, q, scale_q, q_offsets, keys._replace(ones=ones), sinks, out, options)
 
 
 def attend(
@@ -184,7 +186,7 @@ def attend(
         return (result, lse) if lse else result
 
     (sequences, *_), size, turns = q.shape, padded_size(d), heads // keys.heads
-    packed = not offsets and tokens * turns <= _MOST_PACKED_ROWS
+    packed = not offsets and tokens * turns <= MOST_PACKED_ROWS
     rows = tokens * turns if packed else tokens
     spec = AttentionSpec(
         heads,
@@ -205,6 +207,7 @@ def attend(
         bool(offsets),
         keys.page_size,
         packed,
+        ones=keys.ones,
     )
     if packed:  # (batch, key heads, tokens, turns, d)
         across, down, along, column = q.strides
@@ -225,9 +228,7 @@ def attend(
     count = heuristic.splits(batch * keys.heads, seen, plan.target) if packed else 1
     if packed and (count, tokens, size) != (1, 1, d):  # else the rows lie as the result's do
         parts, weights = (plan.empty((count, *x), "float32") for x in (form, form[:-1]))
-        plan.launch(
-            Kernel(attention_func, (replace(spec, out_dtype="float32", lse=True),)), *inputs, parts, weights
-        )
+        plan.launch(Kernel(attention_func, (spec.in_parts,)), *inputs, parts, weights)
         merge = Kernel(merge_func, (heads, turns, d, size, dtype, bool(lse), plan.device != CPU))
         plan.launch(merge, parts, weights, destination, *filter(None, [lse]))
     else:

@@ -11,8 +11,9 @@ import tvm
 from ..errors import Error
 from ..hardware import cuda_runtime
 from ..hardware.formats import E4M3
+from ..kernels.attention.append import AppendSpec, append_func
 from ..kernels.attention.spec import UNIT
-from ..kernels.attention.values import append_func, fill_func
+from ..kernels.attention.values import fill_func
 from ..runtime.arrays import CPU, Array
 from ..runtime.cache import Kernel
 from .attention import Keys, Options, attend, batch_of, padded_size
@@ -24,11 +25,32 @@ _RUN = 16  # keys: a page holds whole runs of `held_key`
 _MOST_SLOTS = 2**30
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     pages: int
     page_size: int
     kv_heads: int
     d: int
+
+    @classmethod
+    def checked(cls, *sizes: Any) -> "Form":
+        if not all(isinstance(x, Integral) and int(x) > 0 for x in sizes) or sizes[1] % _RUN:
+            raise Error(
+                f"a cache's sizes are {sizes}: pass positive integers, and a multiple of {_RUN} for a page"
+            )
+        form = cls(*map(int, sizes))
+        if (slots := form.pages * form.page_size) > _MOST_SLOTS:
+            raise Error(f"a cache has {slots} slots, and can have {_MOST_SLOTS}: make several")
+        return form
+
+    @property
+    def arrays(self) -> list[tuple[tuple[int, ...], str]]:
+        """The shape and dtype of the keys, of the values and of their scales."""
+        slots, unit, size = self.pages * self.page_size, math.gcd(self.page_size, UNIT), padded_size(self.d)
+        return [
+            ((slots, self.kv_heads, size), E4M3.dtype),
+            ((slots // unit, self.kv_heads, size, unit), E4M3.dtype),
+            ((slots // unit, self.kv_heads, unit, 2), "float32"),
+        ]
 
 
 class KVCache:
@@ -39,29 +61,9 @@ class KVCache:
     """
 
     def __init__(self, pages: int, page_size: int, kv_heads: int, d: int, device: Any = "cpu") -> None:
-        sizes = pages, page_size, kv_heads, d
-        if not all(isinstance(x, Integral) and x > 0 for x in sizes) or page_size % _RUN:
-            raise Error(
-                f"a cache's sizes are {sizes}: pass positive integers, and a multiple of {_RUN} for a page"
-            )
-        if pages * page_size > _MOST_SLOTS:
-            raise Error(f"a cache has {pages * page_size} slots, and can have {_MOST_SLOTS}: make several")
-        self._form, size = _Form(*map(int, sizes)), padded_size(d)
-        slots, unit, place = (
-            self._form.pages * self._form.page_size,
-            math.gcd(page_size, UNIT),
-            _device(device),
-        )
-        shapes = (
-            (slots, kv_heads, size),
-            (slots // unit, kv_heads, size, unit),
-            (slots // unit, kv_heads, unit, 2),
-        )
-        dtypes = E4M3.dtype, E4M3.dtype, "float32"
+        self._form, place = Form.checked(pages, page_size, kv_heads, d), _device(device)
         try:
-            self._arrays = [
-                tvm.runtime.empty(x, dtype, place) for x, dtype in zip(shapes, dtypes, strict=True)
-            ]
+            self._arrays = [tvm.runtime.empty(*x, place) for x in self._form.arrays]
         except (MemoryError, RuntimeError) as error:
             raise Error(
                 f"{place} has no memory for {pages} pages: free some, or take fewer ({error})"
@@ -116,7 +118,7 @@ def _append(
     cache: Array,
     values: Array,
     scales: Array,
-    form: _Form,
+    form: Form,
 ) -> tuple[()]:
     batch = batch_of(k, offsets)
     k.require_dtype(*FLOATS)
@@ -125,11 +127,11 @@ def _append(
         raise Error(f"`k` is {k.dtype} {k.shape}, and `v` must be the same")
     tables = _tables(plan, page_table, lengths, batch, form, k if offsets is None else offsets)
     if k.size and batch:
-        options = (form.kv_heads, form.d, padded_size(form.d), form.page_size, k.dtype, bool(offsets))
+        spec = AppendSpec(form.kv_heads, form.d, padded_size(form.d), form.page_size, k.dtype, bool(offsets))
         new = [plan.packed(x).view((1, *x.shape)[-4:]) for x in (k, v)]
         starts = [plan.packed(offsets)] if offsets else []
         plan.launch(
-            Kernel(append_func, (*options, plan.device != CPU)), *new, *starts, *tables, cache, values, scales
+            Kernel(append_func, (spec, plan.device != CPU)), *new, *starts, *tables, cache, values, scales
         )
     return ()
 
@@ -147,7 +149,7 @@ def _attend(
     cache: Array,
     values: Array,
     scales: Array,
-    form: _Form,
+    form: Form,
     options: Options,
 ) -> Array | tuple[Array, ...]:
     table, counts = _tables(plan, page_table, lengths, batch_of(q, offsets), form, None)
@@ -159,7 +161,7 @@ def _attend(
 
 
 def _tables(
-    plan: Plan, page_table: Array | None, lengths: Array | None, batch: int, form: _Form, new: Array | None
+    plan: Plan, page_table: Array | None, lengths: Array | None, batch: int, form: Form, new: Array | None
 ) -> tuple[Array, Array]:
     """`new` holds the tokens to append, or their offsets."""
     if page_table is None or lengths is None:
@@ -181,7 +183,7 @@ def _tables(
     return plan.packed(page_table), plan.packed(lengths)
 
 
-def _check_pages(form: _Form, table: np.ndarray, lengths: np.ndarray, added: Any, appends: bool) -> None:
+def _check_pages(form: Form, table: np.ndarray, lengths: np.ndarray, added: Any, appends: bool) -> None:
     """The CPU can read them at no cost. A GPU skips what is out of range."""
     ends, starts = lengths.astype("int64") + added, np.arange(table.shape[1]) * form.page_size
     if (lengths < 0).any() or (ends > table.shape[1] * form.page_size).any():

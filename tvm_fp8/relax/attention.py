@@ -22,15 +22,58 @@ from .views import view
 
 ATTENTION = "fp8.attention"  # the attribute that asks
 _DIAGONALS: dict[Any, Diagonal] = {None: "last", "TopLeft": "first", "BottomRight": "absolute"}
-_MANY_ROWS = 4096  # to plan for, where they are symbolic
+MANY_ROWS = 4096  # to plan for, where they are symbolic
 
 
-class Attention:
-    """A rule for `rewrite_calls`. Equal layers share their kernels."""
+class KernelCalls:
+    """What the rules for `rewrite_calls` that emit attention have in common. Equal layers share kernels."""
+
+    builder: relax.BlockBuilder
 
     def __init__(self, target: Target) -> None:
-        self.target, self.names = target, dict[Any, Any]()
+        self.target, self.on_gpu, self.names = target, target.kind.name != "llvm", dict[Any, Any]()
 
+    def _attend(self, spec: AttentionSpec, operands: list[Expr], ty: relax.TensorType) -> Expr:
+        """In one split."""
+        batch, tokens, heads, d = ty.shape.values
+        result = relax.TensorType([1, batch, 1, tokens, heads * spec.d], spec.out_dtype)
+        (out,) = self._call(attention_func, (spec,), batch * tokens, operands, [result])
+        if spec.d == int(d):
+            return view(out, ty)
+        return relax.op.strided_slice(self._view(out, [batch, tokens, heads, spec.d]), [3], [0], [d])
+
+    def _call(
+        self,
+        make: Callable[..., tirx.PrimFunc],
+        arguments: tuple[Any, ...],
+        rows: Expr,
+        operands: list[Expr],
+        results: list[relax.TensorType],
+        changed: int = 0,
+    ) -> list[Expr]:
+        """Of the kernel `make(*arguments)`, unless there are no rows. It changes that many last operands."""
+        if (key := (make, arguments)) not in self.names:
+            hint = f"fp8_{make.__name__.removesuffix('_func')}"
+            name = kernels.add_public(self.builder, make(*arguments), f"{hint}_kernel")
+            self.names[key] = self.builder.add_func(
+                kernels.dispatcher([(0, name)], len(operands + results)), hint
+            )
+        given = [relax.prim_value(rows), *operands]
+        if changed:
+            places = [*range(len(given) - changed, len(given)), *[-1] * len(results)]
+            results = [x.ty for x in given[-changed:]] + results
+            values = self.builder.emit(relax.call_tir_inplace(self.names[key], given, places, results))
+        elif len(results) == 1:
+            return [self.builder.emit(relax.call_tir(self.names[key], given, results[0]))]
+        else:
+            values = self.builder.emit(relax.call_tir(self.names[key], given, results))
+        return [self.builder.emit(values[at]) for at in range(len(results))]
+
+    def _view(self, x: Expr, shape: Sequence[Any]) -> Expr:
+        return self.builder.emit(view(x, relax.TensorType(shape, dtype_of(x))))
+
+
+class Attention(KernelCalls):
     def __call__(self, builder: relax.BlockBuilder, call: Any) -> Expr:
         if not (found := operation(call, "nn.attention", "nn.attention_bias", "nn.attention_var_len")):
             return call
@@ -38,22 +81,14 @@ class Attention:
             warnings.warn(f"an attention stays in floats, as {obstacle}", RuntimeWarning, stacklevel=1)
             return call
         self.builder, spec = builder, self._spec(found.args, found.attrs)
-        (batch, tokens, heads, d), keys = found.args[0].ty.shape.values, found.args[1].ty.shape.values[1]
+        (batch, tokens, heads, _), keys = found.args[0].ty.shape.values, found.args[1].ty.shape.values[1]
         (q, by_q), (k, by_k), (v, by_v) = (self._quantized(x, spec.d) for x in found.args)
         v, scales = self._transposed(v, by_k, by_v, spec)
-        form = [batch, 1, tokens, heads * spec.d]
-        operands = [
-            self._view(q, form),
-            self._view(k, [batch, keys, spec.kv_heads * spec.d]),
-            v,
-            by_q,
-            scales,
-        ]
-        result = relax.TensorType([1, *form], spec.out_dtype)
-        (out,) = self._call(attention_func, (spec,), batch * tokens, operands, [result])
-        if spec.d == int(d):
-            return view(out, call.ty)
-        return relax.op.strided_slice(self._view(out, [batch, tokens, heads, spec.d]), [3], [0], [d])
+        q, k = (
+            self._view(q, [batch, 1, tokens, heads * spec.d]),
+            self._view(k, [batch, keys, v.ty.shape.values[1]]),
+        )
+        return self._attend(spec, [q, k, v, by_q, scales], call.ty)
 
     def _spec(self, operands: list[Expr], attributes: Any) -> AttentionSpec:
         (_, tokens, heads, d), (_, _, kv_heads, _) = (x.ty.shape.values for x in operands[:2])
@@ -68,7 +103,7 @@ class Attention:
             int(kv_heads),
             size,
             int(d) ** -0.5 if attributes.scale is None else float(attributes.scale),
-            Tiling(*heuristic.tiling(size, static(tokens) or _MANY_ROWS, True, self.target)),
+            Tiling(*heuristic.tiling(size, static(tokens) or MANY_ROWS, True, self.target)),
             out_dtype=dtype_of(operands[0]),
             causal=bool(mask),
             diagonal=_DIAGONALS[mask],
@@ -90,39 +125,16 @@ class Attention:
     def _transposed(self, v: Expr, by_k: Expr, by_v: Expr, spec: AttentionSpec) -> tuple[Expr, Expr]:
         """V, and the scales of K and V, as the kernel reads them."""
         (batch, keys, heads), columns = by_v.ty.shape.values, spec.kv_heads * spec.d
-        units, options = batch * ceil_div(keys, UNIT), (spec.kv_heads, spec.d, False, True)
+        units, options = batch * ceil_div(keys, UNIT), (spec.kv_heads, spec.d, E4M3.dtype, 0, False, True)
         words = self.builder.emit(relax.op.memory.view(v, [batch, keys, columns // 4], "uint32"))
         results = [
             relax.TensorType([units, columns, UNIT // 4], "uint32"),
             relax.TensorType([units, heads, 2 * UNIT], "float32"),
         ]
-        on_gpu = self.target.kind.name != "llvm"
-        words, scales = self._call(transpose_func, (*options, on_gpu), units, [words, by_k, by_v], results)
+        words, scales = self._call(
+            transpose_func, (*options, self.on_gpu), units, [words, by_k, by_v], results
+        )
         return self.builder.emit(relax.op.memory.view(words, [units, columns, UNIT], E4M3.dtype)), scales
-
-    def _call(
-        self,
-        make: Callable[..., tirx.PrimFunc],
-        arguments: tuple[Any, ...],
-        rows: Expr,
-        operands: list[Expr],
-        results: list[relax.TensorType],
-    ) -> list[Expr]:
-        """Of the kernel `make(*arguments)`, unless there are no rows."""
-        if (key := (make, arguments)) not in self.names:
-            hint = f"fp8_{make.__name__.removesuffix('_func')}"
-            name = kernels.add_public(self.builder, make(*arguments), f"{hint}_kernel")
-            self.names[key] = self.builder.add_func(
-                kernels.dispatcher([(0, name)], len(operands + results)), hint
-            )
-        given = [relax.prim_value(rows), *operands]
-        if len(results) == 1:
-            return [self.builder.emit(relax.call_tir(self.names[key], given, results[0]))]
-        values = self.builder.emit(relax.call_tir(self.names[key], given, results))
-        return [self.builder.emit(values[at]) for at in range(len(results))]
-
-    def _view(self, x: Expr, shape: Sequence[Any]) -> Expr:
-        return self.builder.emit(view(x, relax.TensorType(shape, dtype_of(x))))
 
 
 def _obstacle(operands: list[Expr]) -> str | None:

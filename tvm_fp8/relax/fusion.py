@@ -34,6 +34,7 @@ from .dataflow import (
     rewrite_calls,
     shape_of,
 )
+from .kv_cache import CachedAttention
 from .linears import linear_arguments
 from .narrow_ops import spell_dequantize, spell_quantize
 from .patterns import Broadcast
@@ -65,6 +66,7 @@ def fuse(mod: tvm.IRModule, target: Target, sources: lookup.Sources) -> tvm.IRMo
         mod[name] = function
     mod = rewrite_calls(mod, spell_dequantize)  # those that no matmul took as a scale
     mod = rewrite_calls(mod, Attention(target), asking=ATTENTION)
+    mod = rewrite_calls(mod, CachedAttention(target))
     # TVM bug: FoldConstant computes with TVM's own FP8 conversions, which are wrong. So we fold first.
     with overrides.callback("tirx.build", _build_for_folding):
         return relax.transform.FoldConstant()(mod)

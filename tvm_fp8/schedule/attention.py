@@ -1,6 +1,7 @@
 """Chooses attention's tiles, and into how many parts a long context is split."""
 
 import warnings
+from typing import Any
 
 from tvm.target import Target
 
@@ -8,8 +9,10 @@ from ..hardware.targets import Feature, architecture, multiprocessors
 from ..ir import ceil_div
 from ..tensor_intrin import wgmma
 
+ONES = 8  # columns: the fewest by which an MMA can grow
 _KEYS = 128
 _MOST_STAGES = 6
+_MANY_ROWS = 1024  # from here on, little of a last tile of three warpgroups is wasted
 _RESERVED = 20 * 1024  # bytes of shared memory: the slots of the stores, and barriers
 _PLAIN = (1, 16, 32, 64, 2)  # without tensor cores: all of a tile's buffers fit in 48 KB
 _FEWEST_STEPS = 2  # of a split
@@ -18,20 +21,26 @@ _MOST_SPLITS = 64
 _FILLED = 0.85  # the share of the GPU that is worth no further split
 
 
-def tiling(d: int, rows: int, token_scales: bool, target: Target) -> tuple[int, int, int, int, int]:
-    """(warpgroups, the rows of each, keys, width, stages), for sequences of this many rows."""
+def tiling(d: int, rows: int, token_scales: bool, target: Target) -> tuple[Any, ...]:
+    """The fields of a `Tiling`, for sequences of this many rows."""
     arch = architecture(target)
     if not arch.has(Feature.WGMMA):
         if target.kind.name != "llvm":
             message = "attention gets tensor cores only on Hopper, and is slow here"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return _PLAIN
-    warpgroups = 1 if rows <= wgmma.M else 2
-    # Beside the sums of 256 columns, the registers hold only a narrow partial sum, and few scales.
+    # Sums of 64 columns leave registers for a third warpgroup, and those of 128 for a skewed loop.
+    warpgroups = 1 if rows <= wgmma.M else 3 if d == 64 and rows >= _MANY_ROWS else 2
+    skew = warpgroups == 2 and d <= 128 and not token_scales
     keys, width = _KEYS // 2 if d > 128 and token_scales else _KEYS, 128 if d == 128 else 64
-    queries, stage = 2 * warpgroups * wgmma.M * d, 2 * keys * (d + 4)
+    queries, stage = 2 * warpgroups * wgmma.M * d, keys * (2 * d + ONES)  # the ones, or two scales
     stages = min((arch.shared_memory - _RESERVED - queries) // stage, _MOST_STAGES)
-    return warpgroups, wgmma.M, keys, width, stages
+    return warpgroups, wgmma.M, keys, width, stages, skew
+
+
+def ones(d: int, tokens: int, target: Target) -> int:
+    """Columns of ones in V spare an addition for each score. Few tokens wait for memory instead."""
+    return ONES if architecture(target).has(Feature.WGMMA) and d <= 128 and tokens > _KEYS else 0
 
 
 def splits(tiles: int, keys: int, target: Target) -> int:

@@ -11,6 +11,7 @@ from tests.support.tile_cases import HOPPER
 from tvm_fp8 import tir
 from tvm_fp8.codegen.build import build
 from tvm_fp8.kernels.attention import kernel
+from tvm_fp8.kernels.attention.addressing import traced
 from tvm_fp8.kernels.attention.spec import AttentionSpec, Tiling
 from tvm_fp8.schedule.attention import tiling
 
@@ -21,9 +22,10 @@ def spec(d=128, rows=4096, target=HOPPER, **fields):
 
 PAGED = {"page_size": 16, "token_scales": True, "causal": True}
 SPECS = {
-    "prefill": spec(causal=True),
+    "prefill": spec(causal=True, ones=8),
     "decode": spec(rows=4, **PAGED, packed=True, lse=True, out_dtype="float32", scales=(True, False, False)),
     "narrow": spec(64, ragged=True, causal=True, window=100, softcap=30.0, sinks=True, scales=(True,) * 3),
+    "alibi": spec(causal=True, ones=8, score=traced(lambda x, head, at, key: x + (key - at) * 0.5)),
     "wide": spec(256, causal=True),
     "wide_and_paged": spec(256, **PAGED, ragged=True),
 }
@@ -36,8 +38,9 @@ SPECS = {
 def test_it_keeps_its_mmas_asynchronous_and_spills_nothing(name, tmp_path):
     binary = build(tir.as_module(kernel.attention_func(SPECS[name])), HOPPER).binary
     code = machine_code.instructions(binary.cubin, tmp_path)
-    _, _, keys, width, _ = SPECS[name].tiling
-    assert sum("QGMMA" in x for x in code) == SPECS[name].d // 32 + SPECS[name].d // width * keys // 32
+    (_, _, keys, width, _, skew), d = SPECS[name].tiling, SPECS[name].d
+    assert sum("QGMMA" in x for x in code) == (d // 32 + d // width * keys // 32) * (1 + skew)
+    assert any("STG.E" in x for x in code) == SPECS[name].lse or SPECS[name].ragged  # else all leaves by TMA
     assert not binary.spilled_bytes and machine_code.overwritten_operands(code) == []
 
 

@@ -34,9 +34,10 @@ KERNELS = {
         blackwell_cases.SMALL,
     ),
 }
-ATTENTION = tir.as_module(attention_func(AttentionSpec(4, 2, 128, 0.1, Tiling(2, 64, 128, 128, 3))))
+ATTENTION = tir.as_module(attention_func(AttentionSpec(4, 2, 128, 0.1, Tiling(2, 64, 128, 128, 3, True))))
 SHOWN_ON = {
     "SelectInstructions": "attention",
+    "SkewKLoop": "attention",
     "TidyTiles": "narrow",
     "DecodeOperands": "decoded",
     "PlaceWaits": "precise",

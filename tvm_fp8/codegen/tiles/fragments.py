@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any
 
+import tvm_ffi
 from tvm import tirx
 from tvm.script import tirx as T
 
@@ -23,6 +24,7 @@ from ...ir import (
     uses,
     when,
 )
+from ...legalize.values import opaque
 from ...tensor_intrin.asynchronous import SHARED
 from ...tensor_intrin.layout import FragmentLayout
 from ...tensor_intrin.table import INSTRUCTIONS
@@ -83,6 +85,14 @@ class Fragment:
         )
         return substitute(node, dict(zip(self.nest.variables, place, strict=False)))
 
+    def compared(self, test: Any) -> Expr:
+        """`column < limit`, with the thread's share moved to the limit: a mask then holds no registers."""
+        column = self.nest.variables[-1]
+        if not self.has_columns or not test.a.same_as(column) or uses(test.b, column):
+            return test
+        share = like(column, self.layout.coordinate(self.thread, 0)[1])
+        return column - share < opaque(test.b - share)
+
     def register(self, indices: Any, value: Expr) -> Expr:
         """Where this thread keeps that value of a local buffer, which may be a vector."""
         return value // _PAIR % _PAIR if self.reduces(indices) else value
@@ -122,6 +132,15 @@ class _Distributor:
         if key not in self.pieces:
             self.pieces[key] = self.allocate(buffer.name.removesuffix("_local"), count, buffer.dtype)
         return self.pieces[key]
+
+    def holder(self, buffer: Buffer, indices: Any, count: int) -> tuple[Buffer, int]:
+        """As `piece`, for a read that may start within a fragment. Also gives the registers before it."""
+        *outer, column = (int(self.analyzer.simplify(substitute(x, self.origin))) for x in indices)
+        for (other, *corner), piece in self.pieces.items():
+            skipped = (column - corner[-1]) // _PAIR
+            if other.same_as(buffer) and corner[:-1] == outer and 0 < skipped <= int(piece.shape[0]) - count:
+                return piece, skipped
+        return self.piece(buffer, indices, count), 0
 
     def own_value(self, load: Any) -> Expr:
         """An operand's decode names each of a thread's values by where the first thread has it."""
@@ -189,26 +208,26 @@ class _Distributor:
 
     def reduction(self, fragment: Fragment, piece: Buffer, value: Any) -> list[Stmt]:
         """Every lane of a row ends with the row's result."""
-        combine, indices = type(fragment.nest.value), fragment.nest.indices
-        if combine is not tirx.Add:
-            update = lambda v: tirx.BufferStore(piece, value(v), [fragment.register(indices, v)])  # noqa: E731
-            return [unrolled("v", fragment.values, update), *_across_lanes(piece, combine)]
-        # Each lane has the old sum, so only the new terms are shared. Two chains a row hide their latency.
+        combine, old = type(fragment.nest.value), fragment.nest.buffer[fragment.nest.indices]
+        term = "b" if tvm_ffi.structural_equal(fragment.nest.value.a, old) else "a"
+        # Each lane has the old result, so only the new terms are shared. Two chains a row hide their latency.
         chains = self.allocate("terms", GROUP_VALUES, piece.dtype)
         rows = self.allocate("terms", _PAIR, piece.dtype)
 
-        def add(v: Expr) -> Stmt:
-            term, chain = value(v).b, v % GROUP_VALUES
-            return tirx.BufferStore(
-                chains, tirx.Select(v < GROUP_VALUES, term, chains[chain] + term), [chain]
-            )
+        def each(buffer: Buffer, rule: Any, count: int = _PAIR, first: int = 0) -> Stmt:
+            size = int(buffer.shape[0])
+            return unrolled("v", count, lambda v: tirx.BufferStore(buffer, rule(v + first), [v % size]))
 
+        def chained(v: Expr) -> Expr:
+            return combine(chains[v % GROUP_VALUES], getattr(value(v), term))
+
+        rest = fragment.values - GROUP_VALUES
         return [
-            unrolled("v", GROUP_VALUES, lambda v: tirx.BufferStore(chains, like(piece[0], 0), [v])),
-            unrolled("v", fragment.values, add),
-            unrolled("v", _PAIR, lambda v: tirx.BufferStore(rows, chains[2 * v] + chains[2 * v + 1], [v])),
+            each(chains, lambda v: getattr(value(v), term), GROUP_VALUES),
+            *([each(chains, chained, rest, GROUP_VALUES)] if rest else []),
+            each(rows, lambda v: combine(chains[2 * v], chains[2 * v + 1])),
             *_across_lanes(rows, combine),
-            unrolled("v", _PAIR, lambda v: tirx.BufferStore(piece, piece[v] + rows[v], [v])),
+            each(piece, lambda v: combine(piece[v], rows[v])),
         ]
 
     def reader(self, fragment: Fragment, before: list[Stmt], clamp: bool) -> Any:
@@ -219,9 +238,8 @@ class _Distributor:
             buffer = load.source
             if buffer.scope() == "local":
                 if not self.exchange.is_remote(load):
-                    return self.piece(buffer, load.indices, fragment.values)[
-                        fragment.register(load.indices, v)
-                    ]
+                    piece, skipped = self.holder(buffer, load.indices, fragment.values)
+                    return piece[fragment.register(load.indices, v) + skipped]
                 own = self.piece(buffer, self.exchange.own_indices(load), 0)
                 return self.exchange.read(load, own, fragment.values, v)
             if buffer.scope() == SHARED:
@@ -231,7 +249,7 @@ class _Distributor:
             pairs = zip(load.indices, buffer.shape, strict=True)
             return buffer[tuple(clamped(x, n, self.analyzer) for x, n in pairs)]
 
-        template = rewrite(fragment.nest.value, Load, on_load)
+        template = rewrite(rewrite(fragment.nest.value, Load, on_load), tirx.LT, fragment.compared)
         return lambda value: fragment.at(substitute(template, {v: value}), value)
 
     def load_early(self, fragment: Fragment, load: Any, before: list[Stmt], v: Expr) -> Expr:

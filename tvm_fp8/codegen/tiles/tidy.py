@@ -16,11 +16,12 @@ from ...ir import (
     rewrite,
     static,
     substitute,
+    uses,
     when,
 )
 from ...tensor_intrin.table import INSTRUCTIONS
 from . import marks
-from .kernel import Nest, analyzer_for, redirect, rewrite_loops, serial, with_body
+from .kernel import COLUMN_GROUP, Nest, analyzer_for, redirect, rewrite_loops, serial, with_body
 from .ops import AsyncMma
 
 _MOST_COPIED = 1024
@@ -78,11 +79,14 @@ def _widen_fragments(nest: Stmt) -> Stmt:
     for x in fragments:
         if x.buffer.scope() == "local":
             widths.setdefault(x.buffer, x.extents[-1])
-    wanted = {
-        x.variables[-1]: min(widths.get(load.source, x.extents[-1]) for load in sources)
-        for x in fragments
-        if x.buffer.scope() == "global" and (sources := find(x.value, Load, lambda y: y.source in widths))
-    }
+    wanted = {}
+    for x in fragments:
+        if x.buffer.scope() == "global" and (sources := find(x.value, Load, lambda y: y.source in widths)):
+            width, own = min(widths[load.source] for load in sources), x.extents[-1]
+            # A store may also mean to take only a fragment's first columns, and leave the next to others.
+            sweeps = zip(x.indices, x.buffer.shape, strict=True)
+            has_more = any(uses(at, x.variables[-1]) and (static(size) or 0) > width for at, size in sweeps)
+            wanted[x.variables[-1]] = min(own, width) if has_more and own % COLUMN_GROUP == 0 else width
 
     def on_rows(rows: Any) -> Stmt:
         columns = rows.body

@@ -23,7 +23,7 @@ class Buffers(NamedTuple):
 
     q: Buffer  # (sequences, planes, rows, heads × d)
     k: Buffer  # (sequences, keys, key heads × d)
-    v: Buffer  # (units, key heads × d, the keys of a unit as `held_key` orders them)
+    v: Buffer  # (units, key heads × (d + ones), the keys of a unit as `held_key` orders them)
     query_starts: Buffer
     key_bounds: Buffer  # offsets; in a cache, lengths
     page_table: Buffer
@@ -50,7 +50,7 @@ class Buffers(NamedTuple):
         return cls(
             T.Buffer(queries, spec.dtypes[0]),
             T.Buffer((1 if spec.page_size else sequences, keys, columns), spec.dtypes[1]),
-            T.Buffer((units, columns, spec.unit), spec.dtypes[2]),
+            T.Buffer((units, columns + spec.kv_heads * spec.ones, spec.unit), spec.dtypes[2]),
             T.Buffer((ends,), "int32"),
             T.Buffer((batch if spec.page_size else ends,), "int32"),
             T.Buffer((batch, width), "int32"),
@@ -195,8 +195,8 @@ class Tile:
         return _or_zero(row < self.x.k.shape[1], self.x.k[place])
 
     def value(self, first: Expr, j: Expr, c: Expr) -> Expr:
-        unit, within = self._unit(first)
-        return _or_zero(unit < self.x.v.shape[0], self.x.v[unit, self.kv_head * self.spec.d + c, within + j])
+        (unit, within), row = self._unit(first), self.kv_head * (self.spec.d + self.spec.ones) + c
+        return _or_zero(unit < self.x.v.shape[0], self.x.v[unit, row, within + j])
 
     def token_scale(self, first: Expr, j: Expr) -> Expr:
         (unit, within), scales = self._unit(first), self.x.token_scales
@@ -245,6 +245,10 @@ class Tile:
     def begins_after(self, i: Expr, key: Expr) -> Expr:
         """Whether a row's window leaves this key out."""
         return self.begin(i) > key if self.spec.window else False
+
+    def hides_some(self, i: Expr, rows: int, key: Expr) -> Expr:
+        """Whether any of these rows does not see all of the step that starts at this key."""
+        return tirx.any(self.end(i) < key + self.spec.tiling.keys, self.begins_after(i + rows - 1, key))
 
     def end(self, i: Expr) -> Expr:
         """The first key after those that a row sees."""

@@ -4,6 +4,7 @@ It is plain loops, which compute the same with or without their marks. docs/atte
 """
 
 # mypy: disable-error-code="no-untyped-def, valid-type, name-defined"
+# ruff: noqa: B023
 
 import math
 from typing import Any
@@ -21,8 +22,8 @@ HEADROOM = 8  # probabilities are 2^8 times too large, which keeps the small one
 LOWEST = -1e30  # finite, so that a row that has seen no key yet computes no NaN
 
 
-def marked(mark: str, value: int = 1) -> Any:
-    return lambda extent: T.serial(extent, annotations={mark: value})
+def marked(annotations: dict[str, int]) -> Any:
+    return lambda extent: T.serial(extent, annotations=annotations)
 
 
 def f32(x: Expr) -> Expr:
@@ -31,9 +32,12 @@ def f32(x: Expr) -> Expr:
 
 def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
     """`main` takes those of the `Buffers` that the spec needs, in their order."""
-    (GROUPS, ROWS, KEYS, WIDTH, STAGES), D, PIECE = spec.tiling, spec.d, spec.piece
-    tiles, warpgroups, mma = map(marked, (marks.TILE, marks.WARPGROUP, marks.MMA))
-    x, stages = Buffers.of(spec), marked(marks.STAGES, STAGES)
+    (GROUPS, ROWS, KEYS, WIDTH, STAGES, SKEW), D, PIECE = spec.tiling, spec.d, spec.piece
+    D_SUMS, SUMS = D + spec.ones, WIDTH + spec.ones  # ones go only with a WIDTH of D
+    LAG = int(D > 2 * WIDTH and not spec.token_scales)  # whether a part is added under the next one's MMAs
+    tiles = marked({marks.TILE: 1, marks.SNAKE: int(spec.causal)})
+    stages = marked({marks.STAGES: STAGES, marks.SKEW: int(SKEW)})
+    x, warpgroups, mma = Buffers.of(spec), marked({marks.WARPGROUP: 1}), marked({marks.MMA: 1})
 
     # fmt: off
     @T.prim_func(s_tir=True)
@@ -50,11 +54,12 @@ def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
                 steps: T.let = at.key_tiles(b, split, top)[1]
                 t = T.meta_var(at.tile(b, split, head, top))
                 q = T.alloc_buffer((GROUPS * ROWS, D), Q.dtype, scope="shared.dyn")
-                sums = T.alloc_buffer((GROUPS, ROWS, D), scope="local")
+                sums = T.alloc_buffer((GROUPS, ROWS, D_SUMS), scope="local")
                 peak = T.alloc_buffer((GROUPS, ROWS), scope="local")  # the largest exponent so far
                 total = T.alloc_buffer((GROUPS, ROWS), scope="local")  # of the probabilities so far
                 scale = T.alloc_buffer((GROUPS, ROWS), scope="local")  # from a product to its score
                 rate = T.alloc_buffer((GROUPS, ROWS), scope="local")  # from `s` to a power of two
+                unit = T.alloc_buffer((GROUPS, ROWS), scope="local")  # what 2^8 in `p` stands for
                 for i, c in T.grid(GROUPS * ROWS, D):
                     q[i, c] = t.query(i, c)
                 for w in warpgroups(GROUPS):
@@ -66,18 +71,20 @@ def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
                         peak[w, i] = T.max(t.sink(w * ROWS + i) * LOG2_E, LOWEST)
                     for i in range(ROWS):
                         total[w, i] = T.exp2(t.sink(w * ROWS + i) * LOG2_E - peak[w, i] + HEADROOM)
+                    for i in range(ROWS):
+                        unit[w, i] = 0.0 if spec.token_scales else 2.0**HEADROOM
                     for left in T.unroll(D // WIDTH):
-                        for i, c in T.grid(ROWS, WIDTH):
+                        for i, c in T.grid(ROWS, SUMS):
                             sums[w, i, left * WIDTH + c] = 0.0
 
                 for step in stages(steps):
                     key = T.meta_var((first + step) * KEYS)
                     k = T.alloc_buffer((KEYS, D), K.dtype, scope="shared.dyn")
-                    v = T.alloc_buffer((D, KEYS), V.dtype, scope="shared.dyn")
+                    v = T.alloc_buffer((D_SUMS, KEYS), V.dtype, scope="shared.dyn")
                     scales = T.alloc_buffer((KEYS // PIECE, 2 * PIECE), scope="shared.dyn")
                     for piece, j, c in T.grid(KEYS // PIECE, PIECE, D):  # a piece lies within one page
                         k[piece * PIECE + j, c] = t.key(key + piece * PIECE, j, c)
-                    for piece, c, j in T.grid(KEYS // PIECE, D, PIECE):
+                    for piece, c, j in T.grid(KEYS // PIECE, D_SUMS, PIECE):
                         v[c, piece * PIECE + j] = t.value(key + piece * PIECE, j, c)
                     if spec.token_scales:
                         for piece, j in T.grid(KEYS // PIECE, 2 * PIECE):
@@ -95,6 +102,9 @@ def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
                             for i, j in T.grid(ROWS, KEYS):
                                 score = T.meta_var(s[i, j] * scale[w, i] * t.of_token(scales, j, 0))
                                 s[i, j] = t.score(score, w * ROWS + i, key + j)
+                        elif spec.token_scales:
+                            for i, j in T.grid(ROWS, KEYS):
+                                s[i, j] *= t.of_token(scales, j, 0)
                         if t.end(w * ROWS) < key + KEYS:  # few steps need a mask
                             for i in range(ROWS):
                                 edge[i] = t.end(w * ROWS + i) - key
@@ -124,39 +134,64 @@ def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
                             s[i, j] = T.exp2(s[i, j] * rate[w, i] + most[i])
                         for i in range(ROWS):
                             total[w, i] *= shrink[i]
-                        for i, j in T.grid(ROWS, KEYS):
-                            total[w, i] += s[i, j]
+                        if spec.ones == 0:
+                            for i, j in T.grid(ROWS, KEYS):
+                                total[w, i] += s[i, j]
                         if spec.token_scales:  # V's go into the probabilities, which are then scaled anew
-                            inverse = T.alloc_buffer((ROWS,), scope="local")
-                            for i, j in T.grid(ROWS, KEYS):
-                                s[i, j] = T.Select(s[i, j] == 0, 0.0, s[i, j] * t.of_token(scales, j, 1))
+                            hides = T.meta_var(t.hides_some(w * ROWS, ROWS, key))
+                            if hides:  # a hidden key's scale may be NaN
+                                for i, j in T.grid(ROWS, KEYS):
+                                    s[i, j] = T.Select(s[i, j] == 0, 0.0, s[i, j] * t.of_token(scales, j, 1))
+                            if not hides:
+                                for i, j in T.grid(ROWS, KEYS):
+                                    s[i, j] *= t.of_token(scales, j, 1)
                             for i in range(ROWS):
-                                most[i] = -1 / LOWEST
-                            for i, j in T.grid(ROWS, KEYS):
-                                most[i] = T.max(most[i], T.fabs(s[i, j]))
+                                shrink[i] *= unit[w, i]
                             for i in range(ROWS):
-                                inverse[i] = 2**HEADROOM / most[i]
+                                unit[w, i] = T.max(shrink[i], -1 / LOWEST)
                             for i, j in T.grid(ROWS, KEYS):
-                                s[i, j] *= inverse[i]
+                                unit[w, i] = T.max(unit[w, i], T.fabs(s[i, j]))
+                            for i in range(ROWS):
+                                most[i] = 2**HEADROOM / unit[w, i]
+                            for i in range(ROWS):
+                                shrink[i] *= most[i] / 2**HEADROOM
+                            for i, j in T.grid(ROWS, KEYS):
+                                s[i, j] *= most[i]
 
                         p = T.alloc_buffer((ROWS, KEYS), "float8_e4m3fn", scope="local")
-                        part = T.alloc_buffer((ROWS, WIDTH), scope="local")
+                        part = T.alloc_buffer((1 + LAG, ROWS, SUMS), scope="local")
                         for i, j in T.grid(ROWS, KEYS):
                             p[i, j] = T.Cast(p.dtype, s[i, held_key(j)])
-                        for left in T.unroll(D // WIDTH):
-                            for i, c in T.grid(ROWS, WIDTH):  # tensor cores would cut a long sum short
-                                part[i, c] = 0.0
+
+                        @T.inline
+                        def multiply(n):  # afresh: tensor cores would cut a long sum short
+                            for i, c in T.grid(ROWS, SUMS):
+                                part[n % (1 + LAG), i, c] = 0.0
                             for i in mma(ROWS):
-                                for c, j in T.grid(WIDTH, KEYS):
-                                    part[i, c] += f32(p[i, j]) * f32(v[left * WIDTH + c, j])
-                            for i, c in T.grid(ROWS, WIDTH):
-                                old = T.meta_var(sums[w, i, left * WIDTH + c])
-                                back = T.meta_var(most[i] / 2**HEADROOM if spec.token_scales else 1)
-                                sums[w, i, left * WIDTH + c] = old * shrink[i] + part[i, c] * back
+                                for c, j in T.grid(SUMS, KEYS):
+                                    part[n % (1 + LAG), i, c] += f32(p[i, j]) * f32(v[n * WIDTH + c, j])
+
+                        @T.inline
+                        def add(n):
+                            for i, c in T.grid(ROWS, SUMS):
+                                old = T.meta_var(sums[w, i, n * WIDTH + c])
+                                sums[w, i, n * WIDTH + c] = old * shrink[i] + part[n % (1 + LAG), i, c]
+
+                        if LAG > 0:
+                            multiply(0)
+                        for n in T.unroll(D // WIDTH - LAG):
+                            multiply(n + LAG)
+                            add(n)
+                        if LAG > 0:
+                            add(D // WIDTH - 1)
 
                 for w in warpgroups(GROUPS):
+                    if spec.ones > 0:
+                        for i, c in T.grid(ROWS, spec.ones):
+                            total[w, i] += sums[w, i, D + c] * (1 / spec.ones)
                     for i in range(ROWS):
-                        scale[w, i] = T.Select(total[w, i] == 0, 0.0, t.value_scale() / total[w, i])
+                        whole = T.meta_var(t.value_scale() * (unit[w, i] / 2**HEADROOM))
+                        scale[w, i] = T.Select(total[w, i] == 0, 0.0, whole / total[w, i])
                     for left in T.unroll(D // WIDTH):
                         for i, c in T.grid(ROWS, WIDTH):
                             if t.has(w * ROWS + i):

@@ -1,7 +1,7 @@
 """All that tells one attention kernel from another. The batch and every length are symbolic."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ...hardware.formats import E4M3
@@ -19,6 +19,7 @@ class Tiling(NamedTuple):
     keys: int  # in a step
     width: int  # the columns of V in one MMA
     stages: int
+    skew: bool = False  # a step's softmax runs beside the previous step's second product
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class AttentionSpec:
     page_size: int | None = None
     packed: bool = False  # the heads that share a key head take turns along the rows, which fills a tile
     diagonal: Diagonal = "last"
+    ones: int = 0  # columns of ones after each head of V, by which its product also sums the probabilities
 
     @property
     def unit(self) -> int:
@@ -54,6 +56,11 @@ class AttentionSpec:
         return math.gcd(self.unit, self.tiling.keys)
 
     @property
+    def in_parts(self) -> "AttentionSpec":
+        """For splits of the keys, which `merge_func` then weighs."""
+        return replace(self, out_dtype="float32", lse=True)
+
+    @property
     def changes_scores(self) -> bool:
-        """Whether a score is more than a product times its row's scale, or that scale is not positive."""
-        return bool(self.softcap or self.score or self.token_scales or self.softmax_scale <= 0)
+        """Whether a score is more than a product times its scales, or its row's scale is not positive."""
+        return bool(self.softcap or self.score or self.softmax_scale <= 0)

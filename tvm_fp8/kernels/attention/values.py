@@ -2,40 +2,39 @@
 
 # mypy: disable-error-code="no-untyped-def, valid-type, index"
 
-import math
 from typing import Any
 
 from tvm import tirx
 from tvm.script import tirx as T
 
 from ...codegen.plain_tiles import launched
-from ...hardware.formats import E4M3
+from ...hardware.formats import FORMATS
 from ...ir import Buffer, Expr, Var, ceil_div, seq, substitute, uses, when
-from .addressing import first_unit, held_key, place_of_key, span
+from .addressing import first_unit, held_key, span
 from .spec import UNIT
 
 _THREADS = 128
-_RUN = 16  # the keys that `held_key` mixes; the columns that one thread appends
+_RUN = 16  # the keys that `held_key` mixes
 _WORD = 4  # bytes
-_SMALLEST_SCALE = 2.0**-126
-_INFINITY = 0x7F80_0000  # as the bits of a float32
 
 
-def transpose_func(kv_heads: int, d: int, ragged: bool, scaled: bool, on_gpu: bool) -> tirx.PrimFunc:
+def transpose_func(
+    kv_heads: int, d: int, dtype: str, ones: int, ragged: bool, scaled: bool, on_gpu: bool
+) -> tirx.PrimFunc:
     """`main(v, [offsets], [scale_k, scale_v], transposed, [token_scales])`, as `Buffers` has them.
 
     Both forms of V come as words. A thread takes 16 keys of 4 columns, and what no key fills becomes zero.
     """
-    sequences, keys, units, ends, batch = _sizes("sequences", "keys", "units", "ends", "batch")
-    words, runs = kv_heads * d // _WORD, UNIT // _RUN
+    sequences, keys, units, ends, batch = sizes("sequences", "keys", "units", "ends", "batch")
+    words, runs, one = kv_heads * d // _WORD, UNIT // _RUN, FORMATS[dtype].code(1)
     shape = batch, keys, tirx.const(kv_heads, "int64")
-    by_token = [T.Buffer(shape, "float32", strides=_sizes(*["stride"] * len(shape))) for _ in "kv"]
+    by_token = [T.Buffer(shape, "float32", strides=sizes(*["stride"] * len(shape))) for _ in "kv"]
 
     # fmt: off
     @T.prim_func(s_tir=True)
     def main(v: T.Buffer((sequences, keys, words), "uint32"), offsets: T.Buffer((ends,), "int32"),
              scale_k: by_token[0], scale_v: by_token[1],
-             transposed: T.Buffer((units, words * _WORD, UNIT // _WORD), "uint32"),
+             transposed: T.Buffer((units, kv_heads * (d + ones), UNIT // _WORD), "uint32"),
              token_scales: T.Buffer((units, kv_heads, 2 * UNIT), "float32")):
         bounds = T.meta_var(lambda b: span(offsets, b, keys) if ragged else (0, keys))
         for x in range(units * runs * words):
@@ -55,11 +54,16 @@ def transpose_func(kv_heads: int, d: int, ragged: bool, scaled: bool, on_gpu: bo
             for j in T.unroll(_RUN):
                 key = T.meta_var(T.Cast("int64", held_key(j)))
                 held[j] = T.if_then_else(key < count, v[0 if ragged else b, row + key, word], T.uint32(0))
+            top = T.meta_var(word * _WORD + word * _WORD // d * ones)
             for c in T.unroll(_WORD):
                 for w in T.unroll(_WORD):
                     turned[w] = _bytes_at(held, w * _WORD, c)
                 for w in T.vectorized(_WORD):
-                    transposed[unit, word * _WORD + c, run * _WORD + w] = turned[w]
+                    transposed[unit, top + c, run * _WORD + w] = turned[w]
+            if word * _WORD % d < ones:
+                for c in T.unroll(_WORD):
+                    for w in T.vectorized(_WORD):
+                        transposed[unit, top + d + c, run * _WORD + w] = T.uint32(one * 0x01010101)
             if scaled:
                 for j in range(T.Select(word < kv_heads, T.int64(_RUN), T.int64(0))):
                     at = T.meta_var(2 * (run * _RUN + j))
@@ -67,65 +71,14 @@ def transpose_func(kv_heads: int, d: int, ragged: bool, scaled: bool, on_gpu: bo
                     token_scales[unit, word, at + 1] = T.if_then_else(j < count, scale_v[b, row + j, word], 0)
     # fmt: on
 
-    return _spread(main, on_gpu)
-
-
-def append_func(
-    kv_heads: int, d: int, padded: int, page_size: int, dtype: str, ragged: bool, on_gpu: bool
-) -> tirx.PrimFunc:
-    """`main(k, v, [offsets], page_table, lengths, keys, values, token_scales)`: a token's head has one scale.
-
-    Where it holds an infinity or a NaN, that scale is NaN and its codes are zeros. An MMA multiplies even the
-    values that no query sees by zero, so the cache must never hold a NaN code.
-    """
-    sequences, tokens, ends, batch = _sizes("sequences", "tokens", "ends", "batch")
-    width, slots, units = _sizes("width", "slots", "units")
-    unit, runs = math.gcd(page_size, UNIT), ceil_div(d, _RUN)
-    new = [T.Buffer((sequences, tokens, kv_heads, d), dtype) for _ in "kv"]
-
-    # fmt: off
-    @T.prim_func(s_tir=True)
-    def main(k: new[0], v: new[1], offsets: T.Buffer((ends,), "int32"),
-             page_table: T.Buffer((batch, width), "int32"), lengths: T.Buffer((batch,), "int32"),
-             keys: T.Buffer((slots, kv_heads, padded), E4M3.dtype),
-             values: T.Buffer((units, kv_heads, padded, unit), E4M3.dtype),
-             token_scales: T.Buffer((units, kv_heads, unit, 2), "float32")):
-        for x in range(sequences * tokens * kv_heads * runs):
-            row, head, run = T.meta_var((x // (kv_heads * runs), x // runs % kv_heads, x % runs))
-            bounds = T.meta_var(lambda b: span(offsets, b, tokens) if ragged else (b * tokens, tokens))
-            b: T.int64 = 0 if ragged else row // tokens
-            if ragged:
-                for later in range(1, batch):
-                    if T.Cast("int64", offsets[later]) <= row:
-                        b = later
-            token: T.let = row - bounds(b)[0]
-            position: T.let = lengths[b] + token
-            if token >= 0 and token < bounds(b)[1] and lengths[b] >= 0 and position < width * page_size:
-                page = T.meta_var(T.Cast("int64", page_table[b, position // page_size]))
-                slot: T.let = page * page_size + position % page_size
-                if slot >= 0 and slot < slots:
-                    at = T.meta_var((row // tokens, row % tokens, head))
-                    amax_k: T.int32 = 0
-                    amax_v: T.int32 = 0
-                    for c in range(d):
-                        amax_k = T.max(amax_k, _magnitude(k[(*at, c)]))
-                        amax_v = T.max(amax_v, _magnitude(v[(*at, c)]))
-                    if run == 0:
-                        token_scales[slot // unit, head, slot % unit, 0] = _scale(amax_k)
-                        token_scales[slot // unit, head, slot % unit, 1] = _scale(amax_v)
-                    for c in range(run * _RUN, T.min(run * _RUN + _RUN, d)):
-                        keys[slot, head, c] = _code(k[(*at, c)], amax_k)
-                        values[slot // unit, head, c, place_of_key(slot % unit)] = _code(v[(*at, c)], amax_v)
-    # fmt: on
-
-    return _spread(main, on_gpu)
+    return spread(main, on_gpu)
 
 
 def merge_func(
     heads: int, turns: int, d: int, padded: int, dtype: str, lse: bool, on_gpu: bool
 ) -> tirx.PrimFunc:
     """`main(parts, part_lse, out, [lse])`: weighs the splits of a packed kernel, in their order."""
-    splits, batch, rows, tokens = _sizes("splits", "batch", "rows", "tokens")
+    splits, batch, rows, tokens = sizes("splits", "batch", "rows", "tokens")
 
     # fmt: off
     @T.prim_func(s_tir=True)
@@ -152,21 +105,21 @@ def merge_func(
                     whole_lse[b, head, token] = peak + T.log(total)
     # fmt: on
 
-    return _spread(main, on_gpu)
+    return spread(main, on_gpu)
 
 
 def fill_func(dtype: str, value: float, on_gpu: bool) -> tirx.PrimFunc:
-    (size,) = _sizes("size")
+    (size,) = sizes("size")
 
     @T.prim_func(s_tir=True)
     def main(array: T.Buffer((size,), dtype)):
         for x in range(size):
             array[x] = tirx.const(value, dtype)
 
-    return _spread(main, on_gpu)
+    return spread(main, on_gpu)
 
 
-def _sizes(*names: str) -> list[Any]:
+def sizes(*names: str) -> list[Any]:
     return [Var(name, "int64") for name in names]
 
 
@@ -177,21 +130,7 @@ def _bytes_at(words: Buffer, first: Expr, byte: Expr) -> Expr:
     return sum(others, one)
 
 
-def _magnitude(x: Expr) -> Expr:
-    """An integer that orders magnitudes, with NaN on top."""
-    return tirx.reinterpret("int32", x.astype("float32")) & 0x7FFF_FFFF
-
-
-def _scale(amax: Expr) -> Expr:
-    scale = tirx.max(tirx.reinterpret("float32", amax) * (1 / E4M3.max), _SMALLEST_SCALE)
-    return tirx.Select(amax < _INFINITY, scale, math.nan)
-
-
-def _code(x: Expr, amax: Expr) -> Expr:
-    return tirx.Select(amax < _INFINITY, x.astype("float32") / _scale(amax), 0.0).astype(E4M3.dtype)
-
-
-def _spread(func: tirx.PrimFunc, on_gpu: bool) -> tirx.PrimFunc:
+def spread(func: tirx.PrimFunc, on_gpu: bool) -> tirx.PrimFunc:
     """Gives each turn of its one loop a thread, and drops the parameters that it does not use."""
     loop = func.body
     if on_gpu:

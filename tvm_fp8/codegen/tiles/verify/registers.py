@@ -106,12 +106,9 @@ class _Checker:
     def update(self, path: Path, nest: Nest) -> None:
         if len(nest.loops) == 2 and not uses(list(nest.indices), nest.variables[1]):
             value, old = nest.value, nest.buffer[nest.indices]
-            adds = (
-                isinstance(value, tirx.Add)
-                and tvm_ffi.structural_equal(value.a, old)
-                and not uses(value.b, nest.buffer)
-            )
-            reduces = (adds or isinstance(value, tirx.Max | tirx.Min)) and itemsize(dtype_of(value)) == 4
+            sides = (value.a, value.b) if isinstance(value, tirx.Add | tirx.Max | tirx.Min) else ()
+            own = [tvm_ffi.structural_equal(x, old) for x in sides if uses(x, nest.buffer)]
+            reduces = own == [True] and itemsize(dtype_of(value)) == 4
             rule = "only a 32-bit max or min, or `x[i] += ...`, can reduce columns, and it takes all of them"
             require(reduces and not uses(list(nest.guards), nest.variables[1]), path, rule)
         for guard in nest.guards:  # it will be dropped
@@ -138,9 +135,19 @@ class _Checker:
         distinct = len(set(axes)) == len(axes) <= 2 and uses(indices, nest.variables[0])
         rule = f"a thread has only its own registers, so {buffer.name} must be indexed [row + i, column + j]"
         require(distinct and not uses(corner, *nest.variables), path, rule)
-        self.layout(path, buffer, corner, axes, self.depths.get(buffer, nest.extents[-1]) if axes[1:] else 0)
+        width = self.depths.get(buffer, nest.extents[-1]) if axes[1:] else 0
+        is_split = self.outline.extents[CLUSTER] > 1
+        self.layout(path, buffer, corner, axes, width, not is_split and not buffer.same_as(nest.buffer))
 
-    def layout(self, path: Path, buffer: Buffer, corner: list[Expr], axes: list[int], width: int) -> None:
+    def layout(
+        self,
+        path: Path,
+        buffer: Buffer,
+        corner: list[Expr],
+        axes: list[int],
+        width: int,
+        only_read: bool = False,
+    ) -> None:
         """Every access of a local buffer must agree on which thread holds which element."""
         home, tiles = self.outline.homes.get(buffer, ()), marked(path, TILE)
         moves = uses(corner, *[loop.loop_var for loop in (*tiles, self.outline.k_loop)])
@@ -148,6 +155,10 @@ class _Checker:
         require(len(marked(home, TILE)) == len(tiles) and not moves, path, rule)
 
         row, *column = (corner[at] for at in axes)
+        if only_read and column and (made := self.layouts.get(buffer)) and made.width > width:
+            start = static(self.analyzer.simplify(column[0]))  # any groups of one fragment's columns
+            if start is not None and start % COLUMN_GROUP == 0 and start % made.width + width <= made.width:
+                column, width = [], made.width
         whole = [row % self.shape.m == 0, *[x % width == 0 for x in column]]
         rule = f"a fragment of {buffer.name} starts at a multiple of its own height and width"
         require(all(map(self.analyzer.can_prove, whole)), path, rule)
