@@ -26,3 +26,7 @@ def test_cuda_takes_the_bits_of_a_value_that_becomes_a_literal(device):
 
 def test_a_matmul_into_a_flat_temporary_of_symbolic_size():
     differential.run(1181)
+
+
+def test_nests_of_symbolic_size_that_make_tvm_divide_by_zero_are_scheduled_apart():
+    differential.run(3293)

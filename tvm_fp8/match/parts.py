@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import tvm
 from tvm import tirx
 
 from ..ir import Buffer, Load, Stmt, Var, find, rewrite
@@ -65,18 +66,35 @@ def with_parts(func: tirx.PrimFunc, new: Sequence[tuple[Part, tirx.PrimFunc]]) -
 
 def in_sections(func: tirx.PrimFunc, schedule: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> tirx.PrimFunc:
     """Schedules a long function a few nests at a time, since each of TVM's primitives visits all of it."""
-    effects, nests = effects_of(func), top_nests(func)
-    if len(nests) <= 2 * _SECTION or not root_block(func):
+    if not root_block(func):
         return schedule(func)
+    count = len(top_nests(func))
+    try:
+        return schedule(func) if count <= 2 * _SECTION else _sectioned(func, _starts(func), schedule)
+    except tvm.error.InternalError:
+        # TVM bug: to see whether a nest of symbolic size covers another's reads, it may divide by zero.
+        return _sectioned(func, range(count), schedule)
+
+
+def _starts(func: tirx.PrimFunc) -> list[int]:
+    """Of sections that keep what can be inlined together with its readers."""
+    effects = effects_of(func)
     spanned = {
         at
         for x, stage in effects.inlinable.items()
         for at in range(stage.index + 1, max(effects.users[x]) + 1)
     }
     starts = [0]
-    for at in range(len(nests)):
+    for at in range(len(top_nests(func))):
         if at >= starts[-1] + _SECTION and at not in spanned:
             starts.append(at)
+    return starts
+
+
+def _sectioned(
+    func: tirx.PrimFunc, starts: Sequence[int], schedule: Callable[[tirx.PrimFunc], tirx.PrimFunc]
+) -> tirx.PrimFunc:
+    effects, nests = effects_of(func), top_nests(func)
     done, allocated, attributes = [], [], dict[str, Any]()
     for start, end in pairwise([*starts, len(nests)]):
         used = [x for x in dict.fromkeys(find(nests[start:end], Var)) if x in effects.temporaries]
