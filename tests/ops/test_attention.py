@@ -14,7 +14,7 @@ from tests.support.places import NUMPY, TORCH_CPU, TORCH_GPU, TVM_GPU, on_each_d
 BF16 = "bfloat16"
 pytestmark = pytest.mark.filterwarnings("ignore:attention gets tensor cores only")
 _LONG = ("scales_of_heads", "more_queries_than_keys", "wide_heads", "chunk_from_large_pages")
-_LONG += ("summed_by_ones", "three_warpgroups")
+_LONG += ("summed_by_ones", "long_steps", "three_warpgroups", "many_rows_from_pages", "wide_heads_from_pages")
 
 
 @on_each_device

@@ -97,7 +97,10 @@ CASES = {
     "summed_by_ones": lambda place: dense(
         place, 150, 300, (2, 1), 128, 1, lse=False, causal=True, sinks=np.float32([4, -np.inf])
     ),
-    "three_warpgroups": lambda place: dense(place, 1030, 200, (1, 1), batch=1, dtype=E5M2, lse=False),
+    "long_steps": lambda place: dense(place, 1030, 200, (1, 1), batch=1, dtype=E5M2, lse=False),
+    "three_warpgroups": lambda place: dense(place, 8200, 200, (1, 1), batch=1, lse=False),
+    "many_rows_from_pages": lambda place: paged(place, 64, [1100], 1030, (1, 1)),
+    "wide_heads_from_pages": lambda place: paged(place, 128, [200], 140, (1, 1), 256),
     "wide_heads": lambda place: dense(place, 130, 140, (1, 1), 256, 1, softmax_scale=-0.05),
     "split": lambda place: dense(place, 3, 1100, batch=1, causal=True, sinks=np.float32([4, 5, 6, 7])),
     "ragged": lambda place: ragged(place, causal=True),

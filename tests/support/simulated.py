@@ -214,6 +214,12 @@ def _helpers_as_ptx(kernel):
             if op_name(call) != "tirx.cuda.func_call" or not call.args[0].value.startswith(HELPER):
                 return call
             _, *operands, source = call.args
+            if "_twice_" in call.args[0].value:  # a conversion for each half of the word
+                instruction, count = re.search(r"; (cvt\S+)", source.value)[1], len(operands) // 2
+                halves = tirx.decl_buffer((2,), "uint16", "halves", scope="local", layout=None)
+                each = [T.ptx[instruction](halves[at], *operands[at * count :][:count]) for at in range(2)]
+                before.extend([tirx.AllocBuffer(halves), *each])
+                return _u32(halves[0]) | _u32(halves[1]) << _u32(16)
             instruction, places = re.search(r'asm\("(\S+) (.*?);"', source.value).groups()
             immediates = [int(x) for x in places.split(", ") if not x.startswith("%")]
             result = tirx.decl_buffer((1,), dtype_of(call), "y", scope="local", layout=None)

@@ -193,7 +193,7 @@ def attend(
         keys.heads,
         size,
         d**-0.5 if options.softmax_scale is None else options.softmax_scale,
-        Tiling(*heuristic.tiling(size, rows, bool(keys.token_scales), plan.target)),
+        Tiling(*heuristic.tiling(size, rows, bool(keys.token_scales), bool(options.score), plan.target)),
         (q.dtype, keys.k.dtype, keys.v.dtype),
         dtype,
         options.causal,

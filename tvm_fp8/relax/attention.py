@@ -103,7 +103,7 @@ class Attention(KernelCalls):
             int(kv_heads),
             size,
             int(d) ** -0.5 if attributes.scale is None else float(attributes.scale),
-            Tiling(*heuristic.tiling(size, static(tokens) or MANY_ROWS, True, self.target)),
+            Tiling(*heuristic.tiling(size, static(tokens) or MANY_ROWS, True, False, self.target)),
             out_dtype=dtype_of(operands[0]),
             causal=bool(mask),
             diagonal=_DIAGONALS[mask],

@@ -129,7 +129,7 @@ class CachedAttention(KernelCalls):
             form.kv_heads,
             size,
             form.d**-0.5 if options.softmax_scale is None else options.softmax_scale,
-            Tiling(*heuristic.tiling(size, rows, True, self.target)),
+            Tiling(*heuristic.tiling(size, rows, True, False, self.target)),
             out_dtype=dtype,
             causal=True,
             window=options.window,

@@ -10,9 +10,9 @@ from ..ir import ceil_div
 from ..tensor_intrin import wgmma
 
 ONES = 8  # columns: the fewest by which an MMA can grow
-_KEYS = 128
+_KEYS, _MOST_KEYS = 128, 192
 _MOST_STAGES = 6
-_MANY_ROWS = 1024  # from here on, little of a last tile of three warpgroups is wasted
+_MANY_ROWS, _VERY_MANY_ROWS = 1024, 8192  # the larger a tile, the more of the last one is wasted
 _RESERVED = 20 * 1024  # bytes of shared memory: the slots of the stores, and barriers
 _PLAIN = (1, 16, 32, 64, 2)  # without tensor cores: all of a tile's buffers fit in 48 KB
 _FEWEST_STEPS = 2  # of a split
@@ -21,18 +21,23 @@ _MOST_SPLITS = 64
 _FILLED = 0.85  # the share of the GPU that is worth no further split
 
 
-def tiling(d: int, rows: int, token_scales: bool, target: Target) -> tuple[Any, ...]:
-    """The fields of a `Tiling`, for sequences of this many rows."""
+def tiling(d: int, rows: int, token_scales: bool, scored: bool, target: Target) -> tuple[Any, ...]:
+    """The fields of a `Tiling`, for sequences of this many rows. `scored` is with a `score` of the user's."""
     arch = architecture(target)
     if not arch.has(Feature.WGMMA):
         if target.kind.name != "llvm":
             message = "attention gets tensor cores only on Hopper, and is slow here"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return _PLAIN
-    # Sums of 64 columns leave registers for a third warpgroup, and those of 128 for a skewed loop.
-    warpgroups = 1 if rows <= wgmma.M else 3 if d == 64 and rows >= _MANY_ROWS else 2
-    skew = warpgroups == 2 and d <= 128 and not token_scales
-    keys, width = _KEYS // 2 if d > 128 and token_scales else _KEYS, 128 if d == 128 else 64
+    is_lean = not (token_scales or scored)  # else a thread holds a value for each of its columns
+    # Narrow heads leave registers for longer steps, and for a third warpgroup in place of the skew.
+    many_rows = _VERY_MANY_ROWS if is_lean else _MANY_ROWS
+    warpgroups = 1 if rows <= wgmma.M else 3 if d == 64 and rows >= many_rows else 2
+    is_long = d == 64 and rows >= _MANY_ROWS and is_lean
+    skew = warpgroups == 2 and d <= 128 and is_lean
+    # Beside the sums of 256 columns, the registers hold only narrow partial sums, and few scales.
+    keys = _MOST_KEYS if is_long else _KEYS // 2 if d > 128 and token_scales else _KEYS
+    width = 128 if d == 128 else 64
     queries, stage = 2 * warpgroups * wgmma.M * d, keys * (2 * d + ONES)  # the ones, or two scales
     stages = min((arch.shared_memory - _RESERVED - queries) // stage, _MOST_STAGES)
     return warpgroups, wgmma.M, keys, width, stages, skew

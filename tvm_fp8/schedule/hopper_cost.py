@@ -72,7 +72,7 @@ class Weights:
     per_byte_read: float = 0.000624
     per_byte_fetched: float = 1.26e-05
     per_byte_read_again: float = 4.16e-05
-    kept_in_l2: float = 1.07e+07  # bytes: each half of the cache holds its own copy of what all blocks read
+    kept_in_l2: float = 1.07e07  # bytes: each half of the cache holds its own copy of what all blocks read
     idle_credit: float = 0.201  # the share of idle multiprocessors' time that comes back
     # The epilogue.
     tile: float = 80
