@@ -82,7 +82,7 @@ def test_launches_rotate_over_more_than_the_cache_holds(nbytes):
 def test_each_torch_suite_runs(capsys, suite):
     pytest.importorskip("torch")
     assert cli.main(f"bench {suite} --shape 64x512x256 --no-peers".split()) == 0
-    assert "512" in capsys.readouterr().out
+    assert "×256" in capsys.readouterr().out
 
 
 def test_random_shapes_follow_their_seed_and_keep_their_bounds():

@@ -14,7 +14,6 @@ from tests.support.narrow_floats import (
     NATIVE,
     assert_same,
     backends,
-    codes,
     elementwise,
     narrowed,
     wide,
@@ -154,14 +153,3 @@ def test_a_schedule_is_left_alone(target):
         "tirx.is_scheduled"
     )
     assert tvm_ffi.structural_equal(schedule_remaining(func, tvm_fp8.target(target)), func)
-
-
-def test_loops_with_no_block_are_refused_on_a_gpu_and_run_on_the_cpu():
-    @T.prim_func(s_tir=True)
-    def copy(A: T.Buffer((256,), "float8_e4m3fn"), B: T.Buffer((256,), "float8_e4m3fn")):
-        for i in range(256):
-            B[i] = A[i]
-
-    assert_same(*CPU.run(copy, codes(E4M3)), codes(E4M3))
-    with pytest.raises(tvm_fp8.Error, match=r"outside any GPU thread.*T\.sblock"):
-        tvm_fp8.compile(copy, "sm_90a")

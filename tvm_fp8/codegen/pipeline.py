@@ -5,8 +5,10 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from ..errors import Error
 from ..hardware.targets import Feature, architecture
-from ..ir import Call, find
+from ..ir import Call, Load, find
+from ..ir.blocks import host_accesses
 from ..tensor_intrin.ops import MMA_ASYNC
 from . import synchronous
 from .tiles import marks
@@ -26,7 +28,7 @@ def pipeline() -> tuple[Any, Any, Any]:
 @tvm.transform.module_pass(opt_level=0, name="fp8.Lower")
 def _lower(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
     """Each function takes one of two routes."""
-    mod = _prepare_products(mod)
+    mod = _verify_threads(_prepare_products(mod))
     tiled = {name: func for name, func in mod.functions.items() if _is_tiled(func)}
     if not tiled:
         return synchronous.lower()(mod)
@@ -46,6 +48,25 @@ def _prepare_products(func: Any, _mod: Any, _context: Any) -> Any:
     from .plain_tiles import lower_plain_tiles
 
     return lower_plain_tiles(func)
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.VerifyThreads")
+def _verify_threads(func: Any, _mod: Any, _context: Any) -> Any:
+    """TVM bug: its `VerifyMemory` lets the host use a GPU's memory, which crashes when it runs."""
+    target = func.attrs.get("target")
+    if target is None or target.host is None or target.kind.name not in ("cuda", "rocm"):
+        return func
+    for access in host_accesses(func):
+        what = (
+            f"{access.source.name} is read"
+            if isinstance(access, Load)
+            else f"{access.buffer.name} is written"
+        )
+        raise Error(
+            f"{what} outside any GPU thread: move that inside loops that are bound to threads, or into a "
+            "`T.sblock` whose schedule you leave to `tvm_fp8.compile`"
+        )
+    return func
 
 
 def _marks_products(func: Any) -> bool:

@@ -6,9 +6,6 @@ from typing import Any
 from tvm import IRModule, s_tir, tirx
 from tvm.ir.transform import Pass, PassContext, Sequential, module_pass
 
-from ..errors import Error
-from ..ir import find
-from ..legalize.passes import function_pass
 from . import cpu, dependent_launch, division, guards, narrow, warp
 
 
@@ -26,7 +23,6 @@ def lower() -> Pass:
 def _lower_blocks(config: Mapping[str, Any]) -> list[Pass | None]:
     """From blocks to plain loops over flat buffers."""
     return [
-        function_pass("VerifyThreads", _verify_threads),
         s_tir.transform.CanonicalizeLoop(),
         s_tir.transform.LowerCrossThreadReduction(),  # it must see the reduction as it was written
         cpu.keep_decoded,
@@ -99,19 +95,3 @@ def _lower_threads(config: Mapping[str, Any]) -> list[Pass | None]:
         tirx.transform.MakePackedAPI(),
         narrow.storage(),
     ]
-
-
-def _verify_threads(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM bug: its `VerifyMemory` lets the host store into a GPU tensor, which crashes when it runs."""
-    target = func.attrs.get("target")
-    if target is None or target.host is None or target.kind.name not in ("cuda", "rocm"):
-        return func
-    loops = find(func.body, tirx.For, lambda loop: loop.kind == tirx.ForKind.THREAD_BINDING)
-    on_device = set(find([*loops, *find(func.body, tirx.AttrStmt)], tirx.BufferStore))
-    for store in find(func.body, tirx.BufferStore):
-        if store not in on_device and store.buffer in set(func.params):
-            raise Error(
-                f"{store.buffer.name} is written outside any GPU thread: bind the loops to threads, or put "
-                "their body in a `T.sblock` and leave the schedule to `tvm_fp8.compile`"
-            )
-    return func

@@ -9,7 +9,23 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from . import Buffer, Expr, Load, Stmt, cast, dtype_of, find, like, rewrite, statements, static, substitute
+from . import (
+    Buffer,
+    Call,
+    Expr,
+    Load,
+    Stmt,
+    cast,
+    dtype_of,
+    find,
+    like,
+    op_name,
+    rewrite,
+    seq,
+    statements,
+    static,
+    substitute,
+)
 
 
 @dataclass(frozen=True)
@@ -107,6 +123,25 @@ def root_block(func: tirx.PrimFunc) -> Any:
 def top_nests(func: tirx.PrimFunc) -> list[Stmt]:
     root = root_block(func)
     return statements(root.body if root else func.body)
+
+
+def host_accesses(func: tirx.PrimFunc, in_blocks: bool = True) -> list[Any]:
+    """The loads and stores of global memory outside any GPU thread, with or without those in blocks.
+
+    A loop with one of our marks belongs to a kernel, and gets its threads later.
+    """
+
+    def outside(node: Any) -> Any:
+        if isinstance(node, s_tir.SBlockRealize):
+            return node.block.body if in_blocks else seq()
+        if isinstance(node, Call):
+            return tirx.const(0) if op_name(node) == "tirx.address_of" else node
+        is_serial = isinstance(node, tirx.For) and node.kind != tirx.ForKind.THREAD_BINDING
+        return node if is_serial and not any(x.startswith("fp8.") for x in node.annotations) else seq()
+
+    rest = rewrite(top_nests(func), (s_tir.SBlockRealize, Call, tirx.For, tirx.AttrStmt), outside)
+    found = find(rest, (Load, tirx.BufferStore))
+    return [x for x in found if (x.source if isinstance(x, Load) else x.buffer).scope() == "global"]
 
 
 def plain_stages(func: tirx.PrimFunc) -> list[Stage]:

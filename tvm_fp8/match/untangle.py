@@ -54,7 +54,7 @@ def untangle(func: tirx.PrimFunc) -> tirx.PrimFunc:
     plain = {stage.nest for stage in plain_stages(func)}
     nests, allocated = [], [*root.alloc_buffers] if root else []
     for nest in top_nests(func):
-        if nest in plain:
+        if nest in plain or isinstance(nest, tirx.Bind):
             nests.append(nest)
             continue
         if isinstance(nest, tirx.AllocBuffer) and nest.buffer.scope() == "global" and not nest.annotations:

@@ -7,13 +7,21 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from ..ir import Load, Stmt, Var, dtype_of, find, like, rewrite, seq, static, substitute, uses, when
-from ..ir.blocks import Stage, make_nest, make_serial_nest, plain_stages, top_nests
+from ..ir.blocks import Stage, host_accesses, make_nest, make_serial_nest, plain_stages, top_nests
 from ..match import untangle
 from ..match.effects import distinct_axes
 from ..match.matmul import Matmul, summand
 from ..match.sums import is_never_empty
 
 _MOST_SERIAL_TURNS = 1 << 16  # that one GPU thread may take with no warning
+
+
+def in_blocks(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Only a block can be given to a GPU's threads, so loads and stores outside any move into one.
+
+    if n[0] > 0: for i: y[i] = 1    ->    for i: block(i): if n[0] > 0: y[i] = 1
+    """
+    return untangle.attach_inits(untangle.untangle(func)) if host_accesses(func, in_blocks=False) else func
 
 
 def serialize_collisions(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -97,6 +97,8 @@ def schedule_function(
     """Schedules each matmul with the config that `choose` gives, then the other blocks."""
     check_attributes(func)
     func = prepared(func, target)
+    if target.kind.name != "llvm" and not func.attrs.get("tirx.is_scheduled"):
+        func = as_written.in_blocks(func)
     parts = [part for part in parts_of(func) if family_for(part.matmul, target)]
     outcomes = [_schedule_part(part, target, FAMILIES, choose) for part in parts]
     if any(x.family is warp_family.FAMILY for x in outcomes):  # a function is lowered by one route
