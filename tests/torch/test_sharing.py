@@ -112,3 +112,12 @@ def test_a_graph_captures_the_shared_quantization():
     x.normal_()
     graph.replay()
     assert torch.equal(y, one_by_one(model, x, x, x))
+
+
+def test_layers_that_are_alike_share_their_compiled_code():
+    graphs, layers = [], fp8.convert(nn.ModuleList(nn.Sequential(Attention()) for _ in range(3)))
+    torch.compiler.reset()
+    compiled = torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    for layer in layers:
+        compiled(layer)(torch.ones(20, WIDTH))
+    assert len(graphs) == 1

@@ -106,7 +106,8 @@ def compiled(model: Any, backend: str) -> Iterator[None]:
     for layer in model.model.layers:
         layer.forward = torch.compile(layer.forward, backend=backend, dynamic=False)
     try:
-        yield
+        with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):  # else the rest would run eagerly
+            yield
     finally:
         for layer in model.model.layers:
             del layer.forward

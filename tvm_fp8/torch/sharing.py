@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 Quantized = tuple[Tensor, Tensor]
+_HOOK = -1  # torch would number each hook, and torch.compile would then compile each layer of a model anew
 
 
 class Memo:
@@ -48,8 +49,8 @@ def memo_for(x: Tensor) -> Memo | None:
 
 def share_within(parent: nn.Module) -> None:
     if _open not in parent._forward_pre_hooks.values():
-        parent.register_forward_pre_hook(_open)
-        parent.register_forward_hook(_close, always_call=True)
+        parent._forward_pre_hooks[_HOOK], parent._forward_hooks[_HOOK] = _open, _close
+        parent._forward_hooks_always_called[_HOOK] = True
 
 
 def _open(*_: Any) -> None:
