@@ -40,7 +40,7 @@ _MOST_SPLIT_BLOCKS = 2  # for each multiprocessor
 _MOST_SWAPPED_ROWS = 4096  # beyond, any tile divides M well enough
 _FEW_ROWS = 256  # up to here, reading B is what takes the time
 _PREFETCH = 4
-_MOST_WARP_ROWS = 64
+_MOST_WARP_ROWS = 16
 _MOST_SCATTERED = 64  # columns of a swapped tile that is stored value by value
 _NARROWEST_TRANSPOSED = 32
 
@@ -56,7 +56,7 @@ def accepts(matmul: Matmul, target: Target) -> bool:
 
 
 def _suits_warps(matmul: Matmul) -> bool:
-    """With few rows, mma.sync already reads a plain FP8 weight as fast as memory gives it."""
+    """Up to the rows of one mma.sync, that instruction reads a plain FP8 weight well enough."""
     weight = matmul.decoded
     return bool(weight and not weight.decode and weight.dtype in OCP and matmul.rows <= _MOST_WARP_ROWS)
 

@@ -86,7 +86,7 @@ def test_any_format_shape_and_config_is_exact_on_the_gpu(problem):
     assert_is_exact(tvm_fp8.compile(problem[1]), problem[0], tvm.cuda())
 
 
-@pytest.mark.parametrize("rows, family", [(64, WarpConfig), (128, TileConfig)])
+@pytest.mark.parametrize("rows, family", [(16, WarpConfig), (32, TileConfig)])
 def test_a_plain_fp8_weight_goes_to_wgmma_once_there_are_rows_enough(rows, family):
     func = gemm_func(spec(1024, 1024, a_dtype=BF16, b_dtype=E4M3, expected_rows=rows))
     assert type(tir.scheduled_with_choices(func, HOPPER)[1][0].config) is family
