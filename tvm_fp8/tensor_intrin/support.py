@@ -6,7 +6,6 @@ from ..hardware.targets import ARCHITECTURES, Feature
 from ..ir import bits
 from .instruction import MatrixInstruction, Operand
 from .table import INSTRUCTIONS
-from .wgmma import FROM_REGISTERS
 
 RUN, ELSEWHERE, SIMULATED, ASSEMBLED = "run", "run elsewhere", "simulated", "assembled"
 _UNKNOWN = "no evidence"
@@ -41,8 +40,9 @@ instruction by the target and the operands' dtypes; [Tensorizing by hand](intrin
 | {SIMULATED} | It assembles, and whole lowered kernels were checked on a CPU model of the instruction |
 | {ASSEMBLED} | The assembler accepts it, and no more is known |
 
-A level belongs to an instruction. Every FP8 row of `wgmma` marked "run" was run, and every such NVIDIA `mma`
-row. Of the other `wgmma` rows and the `tcgen05` rows, a sample of widths and pairings was run or simulated.
+A level belongs to an instruction. Every FP8 row of `wgmma` without `rs` was run, and every NVIDIA `mma` row
+marked "run". Of the other `wgmma` rows and the `tcgen05` rows, a sample of widths and pairings was run or
+simulated.
 
 A name is the family, the shape, the formats of A and B, and perhaps a modifier. `satfinite` stops integer
 sums at int32's ends; it is never picked unasked. `widen` keeps FP8 in memory and converts it, exactly, in
@@ -60,8 +60,7 @@ def evidence(row: MatrixInstruction) -> dict[str, list[str]]:
     levels = defaultdict(list)
     for name, arch in ARCHITECTURES.items():
         if arch.has(row.needs):
-            level = RUN if name in _HAVE_RUN else EVIDENCE.get(row.needs, _UNKNOWN)
-            levels[SIMULATED if row.modifier == FROM_REGISTERS else level].append(name)
+            levels[RUN if name in _HAVE_RUN else EVIDENCE.get(row.needs, _UNKNOWN)].append(name)
     return {
         level: levels[level] for level in (RUN, ELSEWHERE, SIMULATED, ASSEMBLED, _UNKNOWN) if levels[level]
     }
