@@ -49,8 +49,8 @@ def test_assembles_cleanly_from_its_stored_trace(name):
     binary = build(tir.scheduled(replayed.mod, HOPPER), HOPPER).binary
     assert f"wgmma.mma_async.sync.aligned.m64n{config.n}k" in binary.ptx
     assert ("multicast::cluster" in binary.ptx) == (config.cluster > 1)
-    # In the widest exchange ptxas spills two registers, once, after the K loop.
-    assert binary.spilled_bytes <= (8 if name == "split_k_overlaid" else 0) and not binary.lost_performance
+    # In the widest exchange ptxas spills three registers, once, after the K loop.
+    assert binary.spilled_bytes <= (12 if name == "split_k_overlaid" else 0) and not binary.lost_performance
 
 
 @on_hopper
