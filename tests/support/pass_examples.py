@@ -3,29 +3,49 @@
 Each is part of a line of the printed IR, in that order. `...` stands for any text within a line.
 """
 
-import ast
-import inspect
 import re
 
+import tvm
 from tvm.ir.instrument import pass_instrument
 
+import tvm_fp8
+from tvm_fp8 import tir
 
-def docstring(module, name):
-    """From the source, since a function that has become one of TVM's passes keeps none."""
-    (function,) = [x for x in ast.parse(inspect.getsource(module)).body if getattr(x, "name", "") == name]
-    return ast.get_docstring(function, clean=False)
+
+def lower(mod, arch):
+    """Runs the pipeline's passes, and no code generator."""
+    with (target := tvm_fp8.target(arch)):
+        passes, finish_host, _ = tvm.tirx.get_tir_pipeline("fp8")
+        mod = tvm.tirx.transform.BindTarget(target.with_host("llvm"))(tir.as_module(mod))
+        (name,) = [x.name_hint for x in mod.functions]
+        finish_host()(tvm.IRModule({name: passes(mod)[name]}))
 
 
 def assert_as_documented(text, before, after):
+    shown_before, shown_after = _example(text)
+    _assert_shows(shown_before, before.script())
+    _assert_shows(shown_after, after.script())
+    assert _first_missing(shown_after, before.script()), "the example shows no change"
+
+
+def assert_refuses_as_documented(text, refused, error):
+    shown, message = _example(text)
+    _assert_shows(shown, refused.script())
+    _assert_shows(message, f"Error: {error}")
+
+
+def _example(text):
     example = re.search(r"\n\n((?: +\S.*\n)+?) *->\n((?: +\S.*\n)+)", text + "\n")
     assert example, f"there is no IR in {text!r}"
-    for lines, node in zip(example.groups(), (before, after), strict=True):
-        assert not (line := _first_missing(lines, node)), f"no `{line}` in\n{node.script()}"
-    assert _first_missing(example[2], before), "the example shows no change"
+    return example.groups()
 
 
-def _first_missing(lines, node):
-    printed = iter(node.script().splitlines())
+def _assert_shows(lines, printed):
+    assert not (line := _first_missing(lines, printed)), f"no `{line}` in\n{printed}"
+
+
+def _first_missing(lines, text):
+    printed = iter(text.splitlines())
     for line in map(str.strip, lines.splitlines()):
         if not any(map(re.compile(".*".join(map(re.escape, line.split("...")))).search, printed)):
             return line

@@ -15,6 +15,7 @@ from tests.support.tile_cases import tensor
 from tvm_fp8.codegen import build, overrides
 from tvm_fp8.codegen.cuda import nvrtc
 from tvm_fp8.hardware import targets
+from tvm_fp8.schedule import WarpConfig, schedule_matmul
 from tvm_fp8.tensor_intrin import INSTRUCTIONS, get_intrin_group
 
 GUARD_ROWS = 8
@@ -131,3 +132,9 @@ def extremes(shape, dtype, seed=0):
     values = random.integers(ends.min, ends.max + 1, shape).astype(dtype)
     values[..., :1, :], values[..., 1:2, :] = ends.min, ends.max
     return values
+
+
+def one_warp(m=16, k=256):
+    """The smallest kernel that has a ring of stages."""
+    func = matmul(m, 8, k, "int8", "int8", "int32")
+    return schedule_matmul(func, "sm_80", WarpConfig(16, 8, 64, 1, 1, 3)).mod

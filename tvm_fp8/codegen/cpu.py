@@ -31,7 +31,12 @@ STORED_ROWS = "fp8.stored_rows"  # on the loop over a tile's rows that stores th
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.KeepDecoded")
 def keep_decoded(func: Any, _mod: Any, _context: Any) -> Any:
-    """`unsafe_set_dtype` narrows each value again as it is read, only for the reader to widen it."""
+    """`unsafe_set_dtype` narrows each value again as it is read, only for the reader to widen it.
+
+        + T.Cast("float32", T.Cast("float8_e4m3fn", a_pad_global[...])) *
+    ->
+        + a_pad_global[...] *
+    """
     blocks = find(func.body, s_tir.SBlock, lambda block: DECODED in block.annotations)
     decoded = {block.writes[0].source for block in blocks}
 
@@ -44,7 +49,12 @@ def keep_decoded(func: Any, _mod: Any, _context: Any) -> Any:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.LowerCpuTiles")
 def lower_tiles(func: Any, _mod: Any, _context: Any) -> Any:
-    """Runs after LowerOpaqueBlock."""
+    """Runs after LowerOpaqueBlock.
+
+        for ax1_1 in T.serial(T.int64(16), annotations={"fp8.vector": 1}):
+    ->
+        for ax1_1 in T.vectorized(T.int64(16)):
+    """
 
     def lower(loop: Any) -> Stmt:
         if VECTOR in loop.annotations:

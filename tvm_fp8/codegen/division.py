@@ -33,7 +33,12 @@ _SIGN_BIT = 31
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.ShareDivisions")
 def share_divisions(func: Any, _mod: Any, _context: Any) -> Any:
-    """Goes after `VectorizeLoop`, which does not know `fmaf`."""
+    """Goes after `VectorizeLoop`, which does not know `fmaf`.
+
+        x_1[i] = x_1[i] / scale
+    ->
+        x_1[i] = ..."llvm.fma", T.min(..."llvm.fma", ...T.float32(1.0) / ...scale
+    """
     with target_of(func):
         if func.attrs.get(SHARED_DIVISOR):
             return func.with_body(rewrite(func.body, tirx.Div, _divide))

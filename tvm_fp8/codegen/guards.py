@@ -30,6 +30,10 @@ def _compact(func: Any, _mod: Any, _context: Any) -> Any:
     """An array of symbolic size that the whole function shares passes for a parameter meanwhile.
 
     TVM bug: to bound an index such as `i * n + j`, it may suppose that n is zero, and then divide by it.
+
+        tile = T.sblock_alloc_buffer((12,))
+    ->
+        tile = T.sblock_alloc_buffer((4,))
     """
     allocated = list(root.alloc_buffers) if (root := root_block(func)) else []
     whole = [x for x in allocated if x.scope() == "global" and None in map(static, x.shape)]
@@ -50,6 +54,13 @@ def _hidden(value: Expr) -> Expr:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.HideGuards")
 def _hide_guards(func: Any, _mod: Any, _context: Any) -> Any:
+    """TVM cannot see through an external call.
+
+        T.where(i * 4 + j < 10)
+    ->
+        T.where(T.call_pure_extern("bool", "fp8_guard", i * 4 + j < 10))
+    """
+
     def hide(node: Any) -> Any:
         if isinstance(node, tirx.IfThenElse):
             return tirx.IfThenElse(_hidden(node.condition), node.then_case, node.else_case)
@@ -60,6 +71,12 @@ def _hide_guards(func: Any, _mod: Any, _context: Any) -> Any:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.HideShifts")
 def _hide_shifts(func: Any, _mod: Any, _context: Any) -> Any:
+    """Only those that depend on a loop or a thread.
+
+        x[(2 - j) % 4]
+    ->
+        x[T.call_pure_extern("int32", "fp8_guard", (2 - j) % 4)]
+    """
     counters = {loop.loop_var for loop in find(func.body, tirx.For)}
     counters |= {x.node.var for x in find(func.body, tirx.AttrStmt) if isinstance(x.node, tirx.IterVar)}
 
@@ -84,6 +101,13 @@ def _hide_shifts(func: Any, _mod: Any, _context: Any) -> Any:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.ShowHidden")
 def _show(func: Any, _mod: Any, _context: Any) -> Any:
+    """Undoes both ways of hiding.
+
+        x_1[T.call_pure_extern("int32", "fp8_guard", (2 - j) % 4)]
+    ->
+        x_1[(2 - j) % 4]
+    """
+
     def show(call: Any) -> Expr:
         is_guard = op_name(call).endswith("call_pure_extern") and call.args[0].value == _GUARD
         return call.args[1] if is_guard else call

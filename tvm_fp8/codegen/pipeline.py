@@ -27,7 +27,12 @@ def pipeline() -> tuple[Any, Any, Any]:
 
 @tvm.transform.module_pass(opt_level=0, name="fp8.Lower")
 def _lower(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
-    """Each function takes one of two routes."""
+    """Each function takes one of two routes.
+
+        def squares(x: T.Buffer((10,), "float8_e4m3fn"), ...):
+    ->
+        def squares(self_handle: T.handle, args: T.handle, ...) -> T.int32:
+    """
     mod = _verify_threads(_prepare_products(mod))
     tiled = {name: func for name, func in mod.functions.items() if _is_tiled(func)}
     if not tiled:
@@ -42,7 +47,14 @@ def _lower(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.LowerPlainTiles")
 def _prepare_products(func: Any, _mod: Any, _context: Any) -> Any:
-    """A tile kernel that marks its products runs on any target."""
+    """A tile kernel that marks its products runs on any target.
+
+        for _tile in T.serial(1, annotations={"fp8.tile": 1}):
+            for i in T.serial(16, annotations={"fp8.mma": 1}):
+    ->
+        for task in T.parallel(1):
+            for i, k, j in T.grid(16, 32, 8):
+    """
     if not _marks_products(func) or architecture(func.attrs["target"]).has(Feature.WGMMA):
         return func
     from .plain_tiles import lower_plain_tiles
@@ -52,7 +64,12 @@ def _prepare_products(func: Any, _mod: Any, _context: Any) -> Any:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.VerifyThreads")
 def _verify_threads(func: Any, _mod: Any, _context: Any) -> Any:
-    """TVM bug: its `VerifyMemory` lets the host use a GPU's memory, which crashes when it runs."""
+    """TVM bug: its `VerifyMemory` lets the host use a GPU's memory, which crashes when it runs.
+
+        x[0] = T.float32(1.0)
+    ->
+        Error: x is written outside any GPU thread
+    """
     target = func.attrs.get("target")
     if target is None or target.host is None or target.kind.name not in ("cuda", "rocm"):
         return func

@@ -1,5 +1,7 @@
 """Warp shuffles of any type, as shuffles of the 32-bit words that the hardware moves."""
 
+from typing import Any
+
 from tvm import tirx
 
 from ..ir import Call, Expr, dtype_of, like, op_name, rewrite
@@ -24,10 +26,13 @@ _SHUFFLES = {f"tirx.tvm_warp_shuffle{kind}" for kind in ("", "_up", "_down", "_x
 _WORD = 32
 
 
-def shuffle_words(func: tirx.PrimFunc) -> tirx.PrimFunc:
+@tirx.transform.prim_func_pass(opt_level=0, name="fp8.ShuffleWords")
+def shuffle_words(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     """CUDA has overloads for its own types. For AMD, TVM knows only words.
 
-    shuffle(x: e4m3, lane)     ->     reinterpret(e4m3, uint8(shuffle(uint32(reinterpret(uint8, x)), lane)))
+        = T.tvm_warp_shuffle(..., x[threadIdx_x], ...)
+    ->
+        = T.reinterpret("float8_e4m3fn", ...T.tvm_warp_shuffle(..., T.Cast("uint32", v), ...))
     """
 
     on_amd = target_of(func).kind.name == "rocm"

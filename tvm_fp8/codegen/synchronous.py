@@ -10,7 +10,13 @@ from . import cpu, dependent_launch, division, guards, narrow, warp
 
 
 def lower() -> Pass:
-    """Takes a module whose functions are bound to a target, up to its split into host and device code."""
+    """Takes a module whose functions are bound to a target, up to its split into host and device code.
+
+        x[i] = T.tvm_warp_shuffle(...)
+    ->
+        def shuffle(self_handle: T.handle, args: T.handle, ...) -> T.int32:
+        def shuffle_kernel(x_ptr: T.handle("uint8", "global")):
+    """
 
     def run(mod: IRModule, context: PassContext) -> IRModule:
         stages = (_lower_blocks, _lower_loops, _lower_threads)

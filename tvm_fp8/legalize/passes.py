@@ -16,6 +16,10 @@ def ComputeLegalize() -> Pass:
     """Does arithmetic on narrow floats in float32, and rounds after each operation.
 
     Run it before anything simplifies the function.
+
+        y[...] = x[...] * x[...]
+    ->
+        y[...] = T.Cast("float8_e4m3fn", ...T.Cast("float32", x[...]) * ...T.Cast("float32", x[...])...)
     """
     return function_pass("ComputeLegalize", legalize_compute)
 
@@ -24,6 +28,11 @@ def StorageLegalize() -> Pass:
     """Replaces narrow floats by unsigned integers, and their casts by integer arithmetic.
 
     Run it after `ComputeLegalize`, `FlattenBuffer` and `VectorizeLoop`.
+
+        y[...] = T.Cast("float8_e4m3fn", ...)
+    ->
+        y_1 = y.view("uint8")
+        y_1[...] = T.Cast("uint8", T.Select(...))
     """
 
     def transform(func: tirx.PrimFunc) -> tirx.PrimFunc:

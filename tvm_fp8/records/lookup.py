@@ -123,7 +123,13 @@ def _announce(func: tirx.PrimFunc, choices: list[Choice]) -> None:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.ExpandConfigs")
 def expand_configs(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
-    """The "fp8" pipeline's first pass: schedules the functions that MetaSchedule has annotated."""
+    """The "fp8" pipeline's first pass: schedules the functions that MetaSchedule has annotated.
+
+        T.sblock_attr({"fp8.config.": "v1; sm_89; m=16 n=8 k=64 ...; warp; rows=16 columns=16 ..."})
+        for i0, i1, k in T.grid(T.int64(16), T.int64(8), T.int64(64)):
+    ->
+        T.fp8.mma_sync("mma_m16n8k32_e4m3_e4m3", ...)
+    """
     return schedule(func, func.attrs["target"])[0] if annotations.configs(func) else func
 
 

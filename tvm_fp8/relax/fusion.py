@@ -48,6 +48,12 @@ class FuseMatmuls:
     """Makes one scheduled kernel of each FP8 matmul with its scales and the elementwise work after it.
 
     Run it before `LegalizeOps` and `FoldConstant`. The target is the current one, unless it is given.
+
+        = R.call_pure_packed("tvm_fp8.linear", x, w, w_scale, ...)
+        = R.nn.relu(lv1)
+    ->
+        = R.call_tir(cls.fp8_quantize, ...)
+        = R.call_tir(cls.fp8_gemm, ...)
     """
 
     def __init__(self, target: str | Target | None = None) -> None:

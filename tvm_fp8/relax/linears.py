@@ -77,6 +77,12 @@ class QuantizeLinears:
     A constant weight is quantized now. A parameter `w` after the function's `num_input` becomes the two
     parameters `w` and `w_scale`, whose values `convert_parameters` makes. `skip` holds patterns for the names
     of parameters, or of matmuls, to leave.
+
+        def main(x: ..., w: R.Tensor((128, 128), dtype="float16"))
+            = R.matmul(x, lv, ...)
+    ->
+        def main(x: ..., w: R.Tensor((128, 128), dtype="float8_e4m3fn"), w_scale: ...)
+            = R.call_pure_packed("tvm_fp8.linear", x, w, w_scale, ...)
     """
 
     def __init__(

@@ -57,7 +57,10 @@ def _operands(builder: relax.BlockBuilder, call: Any) -> list[Any]:
 def allocate_bytes(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
     """The VM allocates only whole bytes an element. Goes after `CallTIRRewrite`.
 
-    alloc_tensor((4, 32), fp4)     ->     view(alloc_tensor((128,), uint8), (4, 32), fp4)
+        R.builtin.alloc_tensor(R.shape([128]), R.dtype("float4_e2m1fn"), ...)
+    ->
+        gv: ... = R.builtin.alloc_tensor(R.shape([128]), R.dtype("uint8"), ...)
+        R.memory.view(gv, R.shape([128]), R.dtype("float4_e2m1fn"), ...)
     """
 
     def rule(builder: relax.BlockBuilder, call: Any) -> Expr:

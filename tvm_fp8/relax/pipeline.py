@@ -57,6 +57,12 @@ def _needs_dlight(func: tirx.PrimFunc) -> bool:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.LaunchEarly")
 def _launch_early(func: Any, _mod: Any, _context: Any) -> Any:
+    """Asks for a dependent launch of every kernel.
+
+        T.func_attr({"op_pattern": 0, ...})
+    ->
+        T.func_attr({"fp8.dependent_launch": True, "op_pattern": 0, ...})
+    """
     return func.with_attr(dependent_launch.WANTED, True)
 
 

@@ -18,7 +18,12 @@ def view(x: Expr, ty: relax.TensorType) -> Expr:
 
 @tvm.transform.module_pass(opt_level=0, name="fp8.ViewsAsReshapes")
 def views_as_reshapes(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
-    """Goes after `LegalizeOps`. TVM plans memory, and goes on with a CUDA graph, only through its own op."""
+    """Goes after `LegalizeOps`. TVM plans memory, and goes on with a CUDA graph, only through its own op.
+
+        R.call_pure_packed("vm.builtin.reshape", x, R.shape([128]), ...)
+    ->
+        R.reshape(x, R.shape([128]))
+    """
 
     def rule(_builder: relax.BlockBuilder, call: Any) -> Expr:
         packed = operation(call, "call_pure_packed")

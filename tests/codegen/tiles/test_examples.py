@@ -62,7 +62,9 @@ def sketches(kernel):
     return [[*sketch(mod["main"].body)] for mod in mods]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "VerifyTiles"])  # which changes nothing
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if name != "VerifyTiles"]
+)  # see tests/test_passes.py
 def test_a_pass_does_what_its_docstring_shows(name):
     function = getattr(asynchronous, re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower())
     shown_before, shown_after = example(function.__doc__)

@@ -14,6 +14,12 @@ __all__ = ["refuse", "require", "verify_tiles"]
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.VerifyTiles")
 def verify_tiles(func: Any, _mod: Any, _context: Any) -> Any:
+    """Changes nothing.
+
+        for i in range(3):
+    ->
+        Error: cannot lower loop i: it is bound to no thread
+    """
     require(
         not find(func.body, Call, MMA_SYNC.matches),
         (),
