@@ -4,6 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tvm_fp8.hardware import cuda_runtime, targets
+from tvm_fp8.records import shipped
+from tvm_fp8.runtime import cache
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -31,3 +33,20 @@ def pytest_runtest_setup(item):
         for feature in mark.args:
             if not gpu.has(feature):
                 pytest.skip(f"needs {feature.name}, which {gpu.name} lacks")
+
+
+@pytest.fixture
+def records(tmp_path, monkeypatch):
+    """The user's folder, empty."""
+    monkeypatch.setenv("TVM_FP8_RECORDS", str(tmp_path / "records"))
+    yield tmp_path / "records"
+    cache.forget()
+
+
+@pytest.fixture
+def nothing_shipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(shipped, "FILE", tmp_path / "shipped.txt")
+    shipped.FILE.touch()
+    shipped.read.cache_clear()
+    yield
+    shipped.read.cache_clear()

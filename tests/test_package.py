@@ -33,6 +33,13 @@ def test_links_lead_to_files(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+def test_the_tests_folders_mirror_the_package():
+    ours = {x.parent.relative_to(ROOT / "tests") for x in ROOT.glob("tests/**/test_*.py")}
+    package = {x.parent.relative_to(ROOT / "tvm_fp8") for x in ROOT.glob("tvm_fp8/**/__init__.py")}
+    assert {str(x) for x in ours - package} == {"simulator", "tvm_bugs"}
+    assert {str(x) for x in package - ours if len(x.parts) == 1} == {"ir"}  # which every layer exercises
+
+
 def run_first_example(page):
     names = {}
     exec(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)[0], names)

@@ -1,5 +1,7 @@
 """Relax modules, against NumPy in float64."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -319,7 +321,8 @@ def test_a_widened_weight_is_read_as_it_lies():
 
 def test_a_matmul_of_halves_gets_tensor_cores():
     halves = ((N, N), "float16")
-    assert "mma" in tvm_fp8.assembly(module(R.matmul, a=halves, b=halves), "sm_90a")
+    ptx = tvm_fp8.assembly(module(R.matmul, a=halves, b=halves), "sm_90a")
+    assert {*re.findall(r"(\w*mma)\S*\.(f\d+\.f\d+\.f\d+)", ptx)} == {("wgmma", "f32.f16.f16")}
 
 
 def test_refusals():

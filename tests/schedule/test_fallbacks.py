@@ -1,5 +1,6 @@
 """A matmul that misses its schedule gets the next one, with one warning, and `explain` says the same."""
 
+import math
 import warnings
 from dataclasses import replace
 
@@ -27,6 +28,7 @@ from tests.support.spellings import (
 )
 from tvm_fp8 import Error
 from tvm_fp8.codegen import build
+from tvm_fp8.ir import find
 from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
 from tvm_fp8.match.matmul import ACCUMULATE
 from tvm_fp8.records import lookup
@@ -99,7 +101,9 @@ def test_and_is_right(reason, target):
 def test_partial_sums_that_no_family_takes_are_not_stored():
     function = SLOW["with a scale every 16 of K"]().func
     scheduled, _ = said_by(default.schedule_function, function, tvm_fp8.target("sm_89"))
-    assert "partial" not in scheduled.script()
+    allocated = [x for block in find(scheduled.body, s_tir.SBlock) for x in block.alloc_buffers]
+    sums, blocks = math.prod(map(int, function.params[-1].shape)), int(function.params[0].shape[-1]) // 16
+    assert max(math.prod(map(int, x.shape)) for x in allocated) < sums * blocks
 
 
 def test_other_sums_get_no_warning():

@@ -7,6 +7,8 @@ from tvm.script import tirx as T
 
 import tvm_fp8
 from tests.support import differential
+from tvm_fp8 import tir
+from tvm_fp8.ir.blocks import host_accesses
 from tvm_fp8.schedule.as_written import in_blocks
 
 ROWS, ONE = T.Buffer((64, 4), "int32"), T.Buffer((1,), "int32")
@@ -58,7 +60,9 @@ MOVED = [
 
 @pytest.mark.parametrize(("func", "_"), MOVED)
 def test_they_move_into_kernels(func, _):
-    assert "st.global" in tvm_fp8.assembly(func, "sm_90a")
+    assert host_accesses(func)
+    (scheduled,) = tir.scheduled(func, tvm_fp8.target("sm_90a")).functions.values()
+    assert not host_accesses(scheduled) and "st.global" in tvm_fp8.assembly(scheduled, "sm_90a")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -49,7 +49,7 @@ def test_bfloat16_is_not_rounded_between_casts_and_loses_a_nan():
 
 def test_reinterpreting_fp6_as_a_byte_does_not_vectorize():
     func = elementwise([lambda x: tvm.ir.Call("tirx.reinterpret", [x], ret_ty="uint8")], [E3M2], 256)
-    with pytest.raises(Exception, match="lanes"):
+    with pytest.raises(tvm.error.InternalError, match="lanes"):
         tvm.compile(with_lanes(func, 4, on_gpu=False), "llvm")
 
 
@@ -57,7 +57,7 @@ def test_a_nested_let_that_simplifies_to_a_constant_aborts_the_analyzer():
     inner, outer = tirx.Var("inner", "uint32"), tirx.Var("outer", "uint32")
     value = tirx.Let(inner, tirx.Cast("uint32", tirx.const(3, "uint8")), inner * inner)
     func = tirx.PrimFunc([], tirx.Evaluate(tirx.Let(outer, value, outer)))
-    with pytest.raises(Exception, match="conflicts with previous binding"):
+    with pytest.raises(tvm.error.InternalError, match="conflicts with previous binding"):
         tirx.transform.LowerIntrin()(
             tvm.IRModule({"main": func.with_attr("target", tvm.target.Target("llvm"))})
         )

@@ -52,7 +52,7 @@ def test_flattening_gets_a_reversed_remainder_wrong():
 
 
 def test_transform_layout_refuses_extents_of_two_types():
-    with pytest.raises(Exception, match="previous index for the same buffer access"):
+    with pytest.raises(tvm.error.InternalError, match="previous index for the same buffer access"):
         _two_steps(T.int64(4), 8).transform_layout("between", ("write", 0), lambda i, j: (j, i))
 
 

@@ -21,5 +21,5 @@ def test_the_compiler_knows_the_padded_tensor_map_type_of_fp4_but_not_of_fp6():
 
 
 def test_there_is_no_mma_sync_of_kind_f8f6f4():
-    with pytest.raises((AttributeError, KeyError, ValueError)):
+    with pytest.raises(KeyError, match="f8f6f4"):
         T.ptx["mma.sync.aligned.m16n8k32.row.col.kind::f8f6f4.f32.e2m1.e2m1.f32"]

@@ -17,7 +17,7 @@ def test_reverse_compute_at_cannot_place_a_reader_of_a_constant_range():
     )
     part, i = sch.get_loops(sch.get_sblock("halves"))
     sch.reorder(i, part)
-    with pytest.raises(Exception, match="pattern match failed"):
+    with pytest.raises(ValueError, match="pattern match failed"):
         sch.reverse_compute_at(sch.get_sblock("gate"), i)
 
 

@@ -1,5 +1,6 @@
 """Each pass of the tile route alone, by what it leaves in the IR."""
 
+import ast
 import functools
 
 import pytest
@@ -58,8 +59,10 @@ def k_loop(stmt):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_every_stage_prints(name):
-    assert all("def main" in mod.script() for mod in every_stage(name).values())
+def test_every_stage_prints_as_python(name):
+    for mod in every_stage(name).values():
+        (function,) = [x for x in ast.walk(ast.parse(mod.script())) if isinstance(x, ast.FunctionDef)]
+        assert [x.arg for x in function.args.args] == [x.name for x in mod["main"].params]
 
 
 def test_binding_leaves_one_threads_program():
