@@ -10,6 +10,7 @@ from tvm.target import Target
 
 from .codegen import build
 from .errors import Error, summary
+from .ir import Load, find
 from .records import lookup
 from .schedule.default import trying_out
 
@@ -88,4 +89,15 @@ def _refuse(error: Exception) -> NoReturn:
 
 
 def _built(make: Callable[[tvm.IRModule, Target], T], mod: Module, target: Target) -> T:
-    return with_fallbacks(lambda sources: make(scheduled_with_choices(mod, target, sources)[0], target))
+    try:
+        return with_fallbacks(lambda sources: make(scheduled_with_choices(mod, target, sources)[0], target))
+    except Error as error:
+        plain = [x for x in as_module(mod).functions.values() if not x.attrs.get("tirx.is_scheduled")]
+        for loop in find([x.body for x in plain], tirx.For, lambda x: bool(find(x.extent, Load))):
+            var, tensor = loop.loop_var.name, find(loop.extent, Load)[0].source.name
+            raise Error(
+                f"the extent of loop {var} is read from {tensor}, and data cannot size a grid or a buffer: "
+                f"loop over the most that it can be, with its stores under `if {var} < {loop.extent}`. "
+                f"The build stopped at: {summary(error.__cause__ or error)}"
+            ) from error
+        raise

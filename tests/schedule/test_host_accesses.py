@@ -113,3 +113,28 @@ def named_value(x: ROWS, n: ONE):
 def test_the_others_are_refused(func, target):
     with pytest.raises(tvm_fp8.Error, match=r"[xn] is read outside any GPU thread.*T\.sblock"):
         tvm_fp8.assembly(func, target)
+
+
+def first_rows(guarded):
+    @T.prim_func(s_tir=True)
+    def main(x: ROWS, n: ONE):
+        for at in T.grid(64 if guarded else n[0], 4):
+            with T.sblock("double"):
+                i, j = T.axis.remap("SS", at)
+                if i < n[0]:
+                    x[i, j] = x[i, j] * 2
+
+    return main
+
+
+def test_an_extent_that_is_read_from_a_tensor_is_named_with_its_cure():
+    with pytest.raises(tvm_fp8.Error, match=r"extent of loop \w+ is read from n, .* under `if \w+ < n\[0\]`"):
+        tvm_fp8.assembly(first_rows(guarded=False), "sm_90a")
+    assert "%tid.x" in tvm_fp8.assembly(first_rows(guarded=True), "sm_90a")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_that_cure_is_right(device):
+    x, n = (tvm.runtime.tensor(y, tvm.device(device)) for y in (X, np.int32([3])))
+    tvm_fp8.compile(first_rows(guarded=True), "llvm" if device == "cpu" else None)(x, n)
+    np.testing.assert_array_equal(x.numpy(), np.concatenate([2 * X[:3], X[3:]]))
