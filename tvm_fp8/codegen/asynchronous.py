@@ -7,6 +7,8 @@ from tvm import s_tir, tirx
 
 from ..tensor_intrin.instruction import Memory
 from . import dependent_launch, guards, narrow
+from .sm80.copies import copy_by_lanes
+from .sm80.mma_sync import MmaSync
 from .sm90.decoding import decode_operands
 from .sm90.ping_pong import alternate_tiles
 from .sm90.rotation import rotate_k_loop
@@ -24,8 +26,9 @@ from .tiles.copies import lower_copies
 from .tiles.emit import emit_instructions
 from .tiles.fragments import distribute_fragments
 from .tiles.joining import join_blocks
-from .tiles.kernel import kernel_pass, named_pass
+from .tiles.kernel import Kernel, kernel_pass, named_pass
 from .tiles.products import select_instructions
+from .tiles.ptx import TensorCores
 from .tiles.roles import specialise_warps
 from .tiles.scheduler import make_persistent
 from .tiles.stages import pipeline_stages
@@ -46,6 +49,7 @@ def tile_passes() -> list[Any]:
         named_pass(bind_threads),
         kernel_pass(fold_scales, only=Memory.TENSOR),
         kernel_pass(lower_copies),
+        kernel_pass(copy_by_lanes),
         kernel_pass(decode_operands, only=Memory.REGISTERS),
         kernel_pass(distribute_fragments),
         kernel_pass(place_waits, only=Memory.REGISTERS),
@@ -58,8 +62,14 @@ def tile_passes() -> list[Any]:
         kernel_pass(skew_k_loop, only=Memory.REGISTERS),
         kernel_pass(make_persistent),
         kernel_pass(plan_arena),
-        emit_instructions({Memory.REGISTERS: Wgmma, Memory.TENSOR: Tcgen05}),
+        emit_instructions(_tensor_cores),
     ]
+
+
+def _tensor_cores(kernel: Kernel) -> type[TensorCores]:
+    if kernel.is_synchronous:
+        return MmaSync
+    return Tcgen05 if kernel.instruction.d.memory == Memory.TENSOR else Wgmma
 
 
 def lower() -> Any:

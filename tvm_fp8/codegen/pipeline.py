@@ -1,5 +1,6 @@
 """The "fp8" pipeline: `tvm.compile(mod, target, tir_pipeline="fp8")`."""
 
+import warnings
 from typing import Any
 
 import tvm
@@ -11,7 +12,7 @@ from ..ir import Call, Load, find
 from ..ir.blocks import host_accesses
 from ..tensor_intrin.ops import MMA_ASYNC
 from . import synchronous
-from .tiles import marks
+from .tiles.products import marks_products
 from .workspace import allocate_in_stream_order
 
 
@@ -33,7 +34,18 @@ def _lower(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
     ->
         def squares(self_handle: T.handle, args: T.handle, ...) -> T.int32:
     """
-    mod = _verify_threads(_prepare_products(mod))
+    if not any(_lacks_wgmma(x) and _has(x, Feature.MMA_SYNC) for x in mod.functions.values()):
+        return _by_route(_lower_plain_tiles(mod))
+    try:
+        return _by_route(mod)
+    except Error as error:
+        lowered = _by_route(_lower_plain_tiles(mod))
+        warnings.warn(f'the products marked "fp8.mma" get no tensor cores: {error}', RuntimeWarning, 1)
+        return lowered
+
+
+def _by_route(mod: tvm.IRModule) -> tvm.IRModule:
+    mod = _verify_threads(mod)
     tiled = {name: func for name, func in mod.functions.items() if _is_tiled(func)}
     if not tiled:
         return synchronous.lower()(mod)
@@ -46,7 +58,7 @@ def _lower(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="fp8.LowerPlainTiles")
-def _prepare_products(func: Any, _mod: Any, _context: Any) -> Any:
+def _lower_plain_tiles(func: Any, _mod: Any, _context: Any) -> Any:
     """A tile kernel that marks its products runs on any target.
 
         for _tile in T.serial(1, annotations={"fp8.tile": 1}):
@@ -55,7 +67,7 @@ def _prepare_products(func: Any, _mod: Any, _context: Any) -> Any:
         for task in T.parallel(1):
             for i, k, j in T.grid(16, 32, 8):
     """
-    if not _marks_products(func) or architecture(func.attrs["target"]).has(Feature.WGMMA):
+    if not _lacks_wgmma(func):
         return func
     from .plain_tiles import lower_plain_tiles
 
@@ -86,11 +98,16 @@ def _verify_threads(func: Any, _mod: Any, _context: Any) -> Any:
     return func
 
 
-def _marks_products(func: Any) -> bool:
-    return bool(find(func.body, tirx.For, lambda loop: marks.MMA in loop.annotations))
+def _has(func: Any, feature: Feature) -> bool:
+    return architecture(func.attrs["target"]).has(feature)
+
+
+def _lacks_wgmma(func: Any) -> bool:
+    """For the products that it marks."""
+    return isinstance(func, tirx.PrimFunc) and marks_products(func) and not _has(func, Feature.WGMMA)
 
 
 def _is_tiled(func: Any) -> bool:
     return isinstance(func, tirx.PrimFunc) and bool(
-        find(func.body, Call, MMA_ASYNC.matches) or _marks_products(func)
+        find(func.body, Call, MMA_ASYNC.matches) or marks_products(func)
     )

@@ -24,11 +24,13 @@ _FILLED = 0.85  # the share of the GPU that is worth no further split
 def tiling(d: int, rows: int, token_scales: bool, scored: bool, target: Target) -> tuple[Any, ...]:
     """The fields of a `Tiling`, for sequences of this many rows. `scored` is with a `score` of the user's."""
     arch = architecture(target)
-    if not arch.has(Feature.WGMMA):
+    if not arch.has(Feature.MMA_SYNC):
         if target.kind.name != "llvm":
-            message = "attention gets tensor cores only on Hopper, and is slow here"
+            message = "attention gets tensor cores only on NVIDIA's GPUs from sm_80 on, and is slow here"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return _PLAIN
+    if not arch.has(Feature.WGMMA):  # for mma.sync, in 99 KB, and with no registers from the spare warps
+        return 1 if rows <= wgmma.M or d > 128 else 2, wgmma.M, _KEYS * 64 // d, 64, 3
     is_lean = not (token_scales or scored)  # else a thread holds a value for each of its columns
     # Narrow heads leave registers for longer steps, and for a third warpgroup in place of the skew.
     many_rows = _VERY_MANY_ROWS if is_lean else _MANY_ROWS

@@ -122,7 +122,7 @@ def launch(kernel: Kernel, shared_memory: int) -> Launch:
     light = live_registers(kernel) <= sums_for_two(kernel.warpgroups) and not preloads
     if shared_memory <= room_for(2, kernel.architecture.shared_memory) and light:
         return Launch(threads, 2, None)
-    if kernel.warpgroups not in REBALANCED:
+    if kernel.warpgroups not in REBALANCED or kernel.is_synchronous:  # its target may lack setmaxnreg
         return Launch(threads, 1, None)
     is_tight = kernel.warpgroups == 2 and live_registers(kernel) > _TIGHT[0] - OVERHEAD_REGISTERS + 16
     shares = _TIGHT if is_tight else REBALANCED[kernel.warpgroups]

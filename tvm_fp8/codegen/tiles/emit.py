@@ -1,12 +1,13 @@
 """The last pass: steps become instructions, roles become branches, and the outer loops become the launch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
+from ...hardware.targets import Feature
 from ...ir import (
     Buffer,
     Expr,
@@ -22,7 +23,6 @@ from ...ir import (
     when,
 )
 from ...tensor_intrin.asynchronous import SHARED
-from ...tensor_intrin.instruction import Memory
 from ..layouts.shared import ALIGNMENT
 from . import activations, budget, marks, ops
 from .kernel import (
@@ -45,8 +45,8 @@ from .ptx import Emitter, Rules, TensorCores, block_sync, elected, ptx, u32
 from .step import step_of
 
 
-def emit_instructions(tensor_cores: Mapping[Memory, type[TensorCores]]) -> Any:
-    """`tensor_cores` gives the instructions for each home of the sums.
+def emit_instructions(tensor_cores: Callable[[Kernel], type[TensorCores]]) -> Any:
+    """`tensor_cores` chooses the instructions for a kernel.
 
     load:; load_tile(a, k_full)        tensormap_encode_tiled(); thread_extent:
     compute:; mma(sum, a, b)      ->   if:; cp_async_bulk_tensor_g2s_cluster()
@@ -58,7 +58,7 @@ def emit_instructions(tensor_cores: Mapping[Memory, type[TensorCores]]) -> Any:
             if not Kernel.matches(loop):
                 return loop
             kernel = Kernel.parse(loop, func.attrs["target"])
-            return _emit(kernel, tensor_cores[kernel.instruction.d.memory])
+            return _emit(kernel, tensor_cores(kernel))
 
         return func.with_body(rewrite(func.body, tirx.For, on_loop))
 
@@ -93,8 +93,10 @@ def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
     # A fence waits for its thread's prefetches, so another thread starts those.
     prefetch = [*(ptx("prefetch.tensormap", x) for x in emitter.maps.addresses()), roles.get(PREFETCH, seq())]
     setup = [roles[SETUP], ptx("fence.mbarrier_init.release.cluster"), ptx("fence.proxy.async.shared::cta")]
+    has_tma = kernel.architecture.has(Feature.TMA)  # and with it clusters, those fences, and `elected`
+    start_up = [when(warp == 0, when(elected(), *setup)), when(warp == loader, when(elected(), *prefetch))]
     fetch = when(warp == loader + 1, roles[FETCH], ptx("cp.async.wait_all")) if FETCH in roles else None
-    producers = tirx.IfThenElse(warp == loader, when(elected(), roles[LOAD]), fetch)
+    producers = tirx.IfThenElse(warp == loader, when(elected(), roles[LOAD]), fetch) if has_tma else fetch
     if PRELOAD in roles:
         producers = tirx.IfThenElse(warp == loader + 3, when(elected(), roles[PRELOAD]), producers)
     if ISSUE in roles:
@@ -121,8 +123,7 @@ def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
         tirx.Bind(kernel.warpgroup, cast("int32", 0) if ISSUE in roles else warp >> 2),
         tirx.Bind(kernel.thread, thread % kernel.threads),
         tirx.Bind(grid.loop_var, block // kernel.cluster),
-        when(warp == 0, when(elected(), *setup)),
-        when(warp == loader, when(elected(), *prefetch)),
+        *(start_up if has_tma else [when(thread == 0, roles[SETUP])]),
         *start,
         tirx.IfThenElse(warp >= loader, producers, consumers),
         *end,
@@ -133,7 +134,7 @@ def _emit(kernel: Kernel, family: type[TensorCores]) -> Stmt:
     for var, tag, extent in (
         (thread, "threadIdx.x", launch.threads),
         (block, "blockIdx.x", grid.extent * kernel.cluster),
-        (kernel.rank, "clusterCtaIdx.x", kernel.cluster),
+        *[(kernel.rank, "clusterCtaIdx.x", kernel.cluster)] * has_tma,
     ):
         axis = tirx.IterVar(tvm.ir.Range(0, extent), var, tirx.IterVar.ThreadIndex, tag)
         body = tirx.AttrStmt(axis, "thread_extent", extent, body)

@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.script import tirx as T
 
+from ...hardware.targets import Feature
 from ...ir import (
     Buffer,
     Expr,
@@ -188,7 +189,8 @@ class _Distributor:
             return seq(
                 *before, unrolled("v", fragment.values, lambda v: tirx.BufferStore(piece, value(v), [v]))
             )
-        if fragment.has_columns and (plan := panels.plan(nest, self.analyzer)):
+        by_tma = fragment.has_columns and self.kernel.architecture.has(Feature.TMA)
+        if by_tma and (plan := panels.plan(nest, self.analyzer)):
             value = self.reader(fragment, before, True)
             return seq(*before, *plan.stores(value, self.allocate))
         value = self.reader(fragment, before, False)

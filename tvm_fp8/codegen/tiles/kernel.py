@@ -166,6 +166,11 @@ class Kernel:
         return HOMES[self.instruction.d.memory]
 
     @property
+    def is_synchronous(self) -> bool:
+        """Whether mma.sync stands in for its instruction, which the target lacks."""
+        return not self.architecture.has(self.instruction.needs)
+
+    @property
     def copies_densely(self) -> bool:
         """Whether FP4 stays packed in shared memory. Most MMAs that read it there want it padded."""
         return all(itemsize(x.dtype) or x.packed for x in (self.instruction.a, self.instruction.b))

@@ -24,6 +24,7 @@ PREFETCH = "fp8.prefetch"  # on an operand's copy: K tiles to start towards L2 b
 ALL = (TILE, BAND, CLUSTER, STAGES, UNROLL, WARPGROUP, FRAGMENT, COPY)
 
 # Marks that the passes leave for each other.
+PORTABLE = "fp8.portable"  # a function's attribute: it named no instruction, so mma.sync may serve
 THREAD = "fp8.thread"  # its iterations are the threads that share a fragment
 FACTS = "fp8.facts"  # on that loop: what `Kernel` knows beyond its loops
 STORAGE = "fp8.storage"  # on a shared buffer's allocation: its layout, and its place in the arena

@@ -107,6 +107,7 @@ class CopyWord(Step):
     to: Written
     source: Read
     valid: Expr
+    size: int = 4  # bytes: it may also be a whole chunk
 
 
 @dataclass

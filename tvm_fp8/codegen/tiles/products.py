@@ -57,6 +57,10 @@ class Product:
         return [int(loop.extent) for loop in self.loops]
 
 
+def marks_products(func: tirx.PrimFunc) -> bool:
+    return bool(find(func.body, tirx.For, lambda loop: marks.MMA in loop.annotations))
+
+
 def with_implied_marks(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """A function that marks its products need not mark its other nests, which `T.grid` could not.
 
@@ -92,7 +96,10 @@ def select_instructions(func: tirx.PrimFunc) -> tirx.PrimFunc:
     for mma:              ->   for i:
       s = f(s, q, k)             mma_async(s, q, k)
     """
-    return func.with_body(rewrite_loops(with_implied_marks(func).body, marks.MMA, _selected))
+    if not marks_products(func):
+        return func
+    body = rewrite_loops(with_implied_marks(func).body, marks.MMA, _selected)
+    return func.with_body(body).with_attr(marks.PORTABLE, True)
 
 
 def _selected(loop: Any) -> Stmt:

@@ -6,6 +6,7 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
+from ...hardware.targets import Feature
 from ...ir import Buffer, Expr, Stmt, cast, dtype_of, itemsize, seq, when
 from ..layouts.shared import CHUNK, CORE_ROWS, SharedLayout
 from . import budget, ops
@@ -76,7 +77,7 @@ class Emitter:
         def on_barrier(text: str, step: Any, *operands: Expr) -> Expr:
             return ptx(text, self.at(step.barrier), *operands)
 
-        return {
+        rules: Rules = {
             ops.LoadTile: self.load_tile,
             ops.PrefetchTile: self.prefetch_tile,
             ops.CopyWord: self.copy_word,
@@ -96,6 +97,9 @@ class Emitter:
             ops.WaitForGrid: lambda _: ptx("griddepcontrol.wait"),
             ops.StartNextGrid: lambda _: ptx("griddepcontrol.launch_dependents"),
         }
+        if not self.kernel.architecture.has(Feature.TMA):  # nor dependent launch
+            rules |= {ops.Wait: self.poll, ops.WaitForGrid: lambda _: seq()}
+        return rules
 
     def offset(self, place: Any, unit: int = 1) -> Expr:
         """From the start of the arena, in units of this many bytes, before any swizzle."""
@@ -112,6 +116,16 @@ class Emitter:
 
     def at(self, place: Any, beyond: Expr = 0) -> Expr:
         return self.base + u32(self.offset(place) + beyond)
+
+    def swizzled(self, place: Any) -> Expr:
+        """As `at`, for the start of a chunk, in the place that its buffer's layout gives it."""
+        if (layout := self.layouts.get(place.source)) is None:
+            return self.at(place)
+        *outer, row, column = (cast("int32", x) for x in place.indices)
+        (line, along), size = layout.oriented(row, column), itemsize(place.source.dtype)
+        within = along % (layout.swizzle // size)
+        start = place.source[(*outer, *layout.oriented(line, along - within))]
+        return self.at(start, within * size ^ layout.turn(line) * CHUNK)
 
     def load(self, load: Any) -> Expr:
         """An ordinary load of a buffer that has a layout. It reads a whole word, as its neighbour does."""
@@ -178,8 +192,15 @@ class Emitter:
         )
 
     def copy_word(self, step: ops.CopyWord) -> Expr:
-        size = u32(tirx.Select(step.valid, 4, 0))
-        return ptx("cp.async.ca.shared.global", self.at(step.to), T.address_of(step.source), 4, size)
+        text = f"cp.async.{'cg' if step.size == CHUNK else 'ca'}.shared.global"  # only chunks can bypass L1
+        read = u32(tirx.Select(step.valid, step.size, 0))
+        return ptx(text, self.swizzled(step.to), T.address_of(step.source), step.size, read)
+
+    def poll(self, step: ops.Wait) -> Stmt:
+        """Before Hopper, no instruction waits at a barrier."""
+        done = registers("done", 1, "uint32")
+        test = ptx("mbarrier.test_wait.parity.shared.b64", done[0], self.at(step.barrier), u32(step.parity))
+        return seq(tirx.AllocBuffer(done), test, tirx.While(done[0] == u32(0), seq(test)))
 
     def release(self, barrier: Any, blocks: int, remote: bool = False) -> Stmt:
         if blocks == 1 and not remote:

@@ -102,7 +102,8 @@ def _produce(kernel: Kernel, ring: Ring, copies: Stmt, reader: str) -> tuple[Stm
         expect = ops.Expect(ring.filled, sharers * sum(map(_transferred, tiles)))
         loads = ops.LoadTile.rewrite(copies, lambda load: replace(load, barrier=ring.filled))
         # What threads have read, the copy engine may overwrite only after a fence.
-        fence = [] if ops.operands_of(kernel.body).issuperset(written(copies)) else [ops.FenceProxy()]
+        by_threads = kernel.is_synchronous or not ops.operands_of(kernel.body).issuperset(written(copies))
+        fence = [ops.FenceProxy()] if by_threads else []
         return seq(*fence, when(kernel.rank == 0 if sharers > 1 else None, expect), loads), 1
     kinds = (ops.Arrive, find(copies, tirx.BufferStore)), (ops.ArriveCopied, ops.CopyWord.within(copies))
     signals = [signal(ring.filled) for signal, used in kinds if used]

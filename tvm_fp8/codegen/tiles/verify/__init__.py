@@ -6,6 +6,7 @@ from tvm import tirx
 
 from ....ir import Call, Stmt, find, statements
 from ....tensor_intrin.ops import MMA_ASYNC, MMA_SYNC
+from .. import marks
 from . import operands, registers
 from .outline import Outline, refuse, require
 
@@ -27,7 +28,7 @@ def verify_tiles(func: Any, _mod: Any, _context: Any) -> Any:
     )
     for stmt in statements(func.body):
         if find(stmt, Call, MMA_ASYNC.matches):
-            outline = Outline(stmt, func.attrs["target"])
+            outline = Outline(stmt, func.attrs["target"], marks.PORTABLE in func.attrs)
             operands.check(outline)
             registers.check(outline)
         else:

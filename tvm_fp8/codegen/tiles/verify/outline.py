@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from tvm import tirx
 
 from ....errors import Error
-from ....hardware.targets import ARCHITECTURES, architecture
+from ....hardware.targets import ARCHITECTURES, Feature, architecture
 from ....ir import Buffer, Load, Stmt, dtype_of, find, statements, static
 from ....tensor_intrin.instruction import Memory
 from ....tensor_intrin.table import INSTRUCTIONS
@@ -45,13 +45,13 @@ def _is_uniform_branch(stmt: Stmt, path: Path) -> bool:
 
 
 class Outline:
-    def __init__(self, root: Stmt, target: Any) -> None:
+    def __init__(self, root: Stmt, target: Any, portable: bool) -> None:
         self.root, self.analyzer, self.loops = root, analyzer_for(root), find(root, tirx.For)
         self.mmas: list[tuple[Path, AsyncMma]] = []
         self.copies: list[tuple[Path, Nest]] = []
         self.fragments: list[tuple[Path, Nest]] = []
         self.homes: dict[Buffer, Path] = {}  # where each buffer is allocated
-        self._find_instruction(target)
+        self._find_instruction(target, portable)
         self._sort(root, ())
         self._check_tile_loops()
         self.k_loop = self._k_loop()
@@ -73,7 +73,7 @@ class Outline:
                 plain, path, "a copy serves all warpgroups, so it lies right under a tile, cluster or K loop"
             )
 
-    def _find_instruction(self, target: Any) -> None:
+    def _find_instruction(self, target: Any, portable: bool) -> None:
         found, machine = AsyncMma.within(self.root), architecture(target)
         path = tuple(loop for loop in self.loops[::-1] if AsyncMma.within(loop))
         self.row, self.swapped = INSTRUCTIONS[found[0].instruction], found[0].swapped
@@ -90,7 +90,7 @@ class Outline:
             )
         able = ", ".join(name for name, x in ARCHITECTURES.items() if x.has(self.row.needs))
         rule = f"{machine.name} has no {self.row.name}; compile for {able}"
-        require(machine.has(self.row.needs), path, rule)
+        require(machine.has(Feature.MMA_SYNC if portable else self.row.needs), path, rule)
 
     def _sort(self, body: Stmt, path: Path) -> None:
         for stmt in statements(body):
