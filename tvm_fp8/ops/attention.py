@@ -11,12 +11,13 @@ from ..errors import Error
 from ..hardware.formats import E4M3
 from ..ir import ceil_div
 from ..kernels.attention.addressing import traced
-from ..kernels.attention.kernel import attention_func
 from ..kernels.attention.spec import HEAD_SIZES, UNIT, AttentionSpec, Tiling
 from ..kernels.attention.values import fill_func, merge_func, transpose_func
+from ..records.attention import Call
 from ..runtime.arrays import CPU, Array, dtype_name
 from ..runtime.cache import Kernel
 from ..schedule import attention as heuristic
+from .dispatch import attention_for
 from .operands import FLOATS, FP8
 from .plan import Plan
 from .program import Operation
@@ -224,17 +225,22 @@ def attend(
     ]
     inputs = [q, keys.k, keys.v, *filter(None, [*given, sinks and plan.packed(sinks)])]
 
+    def launch(spec: AttentionSpec, *arrays: Array) -> None:
+        each = batch if offsets and not keys.page_size else 1
+        sizes = batch, ceil_div(rows, batch) if offsets else rows, keys.most // each
+        plan.launch(attention_for(Call(spec, tuple(x.shape for x in arrays), *sizes), plan.target), *arrays)
+
     seen = min(keys.most, (options.window or keys.most) + tokens)
     count = heuristic.splits(batch * keys.heads, seen, plan.target) if packed else 1
     if packed and (count, tokens, size) != (1, 1, d):  # else the rows lie as the result's do
         parts, weights = (plan.empty((count, *x), "float32") for x in (form, form[:-1]))
-        plan.launch(Kernel(attention_func, (spec.in_parts,)), *inputs, parts, weights)
+        launch(spec.in_parts, *inputs, parts, weights)
         merge = Kernel(merge_func, (heads, turns, d, size, dtype, bool(lse), plan.device != CPU))
         plan.launch(merge, parts, weights, destination, *filter(None, [lse]))
     else:
         wide = destination if size == d else plan.packed(destination, (*shape[:-1], size))
         each_row = [lse.view((1, sequences, keys.heads if packed else heads, rows))] if lse else []
-        plan.launch(Kernel(attention_func, (spec,)), *inputs, wide.view((1, *form)), *each_row)
+        launch(spec, *inputs, wide.view((1, *form)), *each_row)
         if size != d:
             plan.copy(wide.view(shape, wide.strides), destination)
     return (result, lse) if lse else result

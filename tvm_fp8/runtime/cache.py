@@ -46,6 +46,7 @@ class Kernel:
     arguments: tuple[Hashable, ...]
     records: bool = True  # whether tuning records may choose its schedule
     rows: int | None = field(default=None, compare=False)  # of the call that wants it, for `explain`
+    call: Any = field(default=None, compare=False)  # if it is attention's: what `explain` and `tune` need
 
     def func(self) -> tirx.PrimFunc:
         return self.define(*self.arguments).with_attr("global_symbol", archive.ENTRY_POINT)

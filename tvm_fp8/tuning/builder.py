@@ -15,9 +15,10 @@ from tvm.target import Target
 
 from ..codegen import build
 from ..hardware import cuda_runtime
+from ..kernels.attention.kernel import attention_func
 from ..match.normalize import normalize
-from ..records import annotations, lookup
-from ..runtime import archive
+from ..records import annotations, attention, lookup
+from ..runtime import archive, cache
 from ..runtime.workers import Failure, Pool
 from .signature import Signature
 
@@ -80,6 +81,11 @@ def _artifact(files: dict[str, Future[Any]]) -> ms.builder.BuilderResult:
 def _build(func: tirx.PrimFunc, target_text: str) -> bytes:
     cuda_runtime.load()  # without it, TVM keeps CUDA source in place of the binary
     target = Target(target_text)
+    if text := func.attrs.get(attention.CALL):
+        (record,), call = annotations.records(func), attention.Call.from_json(str(text))
+        return cache.compile_entry(
+            cache.Kernel(attention_func, (call.tiled(call.fitted(record, target)),)), target
+        )
     scheduled, _ = lookup.schedule(func.with_attr("global_symbol", archive.ENTRY_POINT), target, tuple)
     return archive.pack(build.build(tvm.IRModule({archive.ENTRY_POINT: scheduled}), target).module)
 

@@ -20,12 +20,13 @@ from ..ir.blocks import root_block
 from ..match.matmul import EXPECTED_ROWS
 from ..match.normalize import normalize
 from ..records import annotations, folders, lookup
+from ..records.attention import Call
 from ..records.folders import CONFIG, FAILED, FAILURE, WON, Trial
 from ..records.record import Record
 from ..runtime.workers import Failure
 from ..schedule import stages
 from ..schedule.buckets import step
-from . import interrupts, runner, signature
+from . import attention, interrupts, runner, signature
 from .builder import BuilderPool
 from .device_worker import ReferenceFailure
 from .search import Search
@@ -73,6 +74,11 @@ def tasks(functions: Iterable[tirx.PrimFunc], target: Target, rows: Sequence[int
             with interrupts.deferred():
                 found = [*_tasks_of(annotations.erase(func), target, rows)]
             yield from found
+
+
+def attention_task(call: Call, target: Target) -> Task:
+    func = attention.stand_in(call)
+    return Task(func, func, 0, spaces(func, target)[0], attention.signature(call, target).to_json())
 
 
 def _tasks_of(func: tirx.PrimFunc, target: Target, rows: Sequence[int]) -> Iterator[Task]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from math import prod
+from math import gcd, prod
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..match.matmul import Matmul
 
 _POOL = 8 * 16381  # values that are drawn, then repeated: whole bytes, and a prime so that rows differ
+_RUN = 64
 _POISON = {"float": -13 / 16, "int": 113}  # finite, since a function may update its output in place
 
 
@@ -27,6 +28,7 @@ class Argument:
     dtype: str
     written: bool
     values: list[int] | None = None  # of a grouped GEMM's offsets or counts
+    tolerance: float | None = None  # of the norm of each run of values, where no data makes kernels agree
 
     @property
     def bits(self) -> int:
@@ -51,6 +53,12 @@ class Argument:
         if "float" not in self.dtype or self.bits < 8:
             return int((got != expected).reshape(-1, max(self.bits // 8, 1)).any(axis=1).sum())
         wide = [x.view(self.dtype).astype("float32") for x in (got, expected)]
+        if self.tolerance:
+            got, expected = (
+                np.nan_to_num(x, False, 1e9, 1e9, -1e9).reshape(-1, gcd(x.size, _RUN)) for x in wide
+            )
+            errors, sizes = (np.linalg.norm(x, axis=1) for x in (got - expected, expected))
+            return int((errors > self.tolerance * (sizes + 1e-3)).sum()) * got.shape[1]
         tolerance = max(2 * float(ml_dtypes.finfo(self.dtype).eps), 1e-5)
         floor = 1e-5 * float(np.abs(wide[1]).max(initial=0, where=np.isfinite(wide[1])))
         return int((~np.isclose(wide[0], wide[1], tolerance, floor, equal_nan=True)).sum())
@@ -92,7 +100,7 @@ class Signature:
         return cls(device, arguments, sum(2.0 * x.batches * x.rows * x.columns * x.depth for x in matmuls))
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None}))
 
     @classmethod
     def from_json(cls, text: str) -> "Signature":

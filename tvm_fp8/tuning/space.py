@@ -8,8 +8,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
-from ..match.matmul import Matmul
-from ..records import lookup, shipped
+from ..records import attention, lookup, shipped
 from ..records.record import Problem, Record
 from ..schedule.family import Family
 
@@ -21,10 +20,14 @@ _UNKNOWN_PENALTY = 0.05  # with no estimate, what each difference from the heuri
 class Space:
     """A config is known by its index here. The heuristic's is 0."""
 
-    def __init__(self, family: Family, matmul: Matmul, target: Target) -> None:
+    def __init__(self, family: Family, matmul: Any, target: Target) -> None:
+        """Of a `Matmul`, or of attention's `Call`."""
         self.family, self.matmul, self.target = family, matmul, target
-        self.problem = Problem.of(matmul, target)
-        _, known = lookup.recorded([("shipped", shipped.read())], family, matmul, target)
+        if isinstance(matmul, attention.Call):
+            self.problem, (_, known) = matmul.problem(target), matmul.recorded(target, users=False)
+        else:
+            self.problem = Problem.of(matmul, target)
+            _, known = lookup.recorded([("shipped", shipped.read())], family, matmul, target)
         first = list(dict.fromkeys([family.heuristic(matmul, target), known]))
         self.known = len(first)  # the configs that `compile` might take, which any result has to beat
         self.configs = list(dict.fromkeys([*first, *family.space(matmul, target)]))
@@ -87,6 +90,11 @@ def spaces(func: tirx.PrimFunc, target: Target) -> list[Space]:
         if key not in _remembered:
             if len(_remembered) >= _MOST_REMEMBERED:
                 del _remembered[next(iter(_remembered))]
-            distinct = {Problem.of(x[1], target): x for x in lookup.matmuls(func, target)}
-            _remembered[key] = [Space(*x, target) for x in distinct.values()]
+            _remembered[key] = [Space(*x, target) for x in _subjects(func, target)]
         return _remembered[key]
+
+
+def _subjects(func: tirx.PrimFunc, target: Target) -> list[tuple[Family, Any]]:
+    if text := func.attrs.get(attention.CALL):
+        return [(attention.FAMILY, attention.Call.from_json(str(text)))]
+    return [*{Problem.of(x[1], target): x for x in lookup.matmuls(func, target)}.values()]
