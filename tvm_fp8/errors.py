@@ -8,7 +8,7 @@ class Error(Exception):
     """Bad input or a missing tool. The message names the cause and the cure."""
 
 
-def summary(error: Exception) -> str:
+def summary(error: BaseException) -> str:
     """One line. TVM puts the whole function before what it has to say."""
     text = str(error).rpartition("Error message:")[2]
     lines = [line.strip() for line in text.splitlines() if line.strip()] or [""]

@@ -90,12 +90,13 @@ def test_and_so_is_one_that_does_not_build(ship, monkeypatch):
     [pytest.param(x, marks=pytest.mark.exhaustive) for x in ("ragged", "decode_from_small_pages")] + [""],
 )
 def test_a_trial_passes_another_tiling_and_fails_another_mask(name, monkeypatch):
-    calls = []
-    monkeypatch.setattr(
-        attention.Call,
-        "recorded",
-        lambda x, *_, real=attention.Call.recorded, **__: calls.append(x) or real(x, CPU),
-    )
+    calls, recorded = [], attention.Call.recorded
+
+    def noted(call, *arguments, **options):
+        calls.append(call)
+        return recorded(call, *arguments, **options)
+
+    monkeypatch.setattr(attention.Call, "recorded", noted)
     cache.forget()
     attention_cases.CASES[name](Place("numpy", "cpu")) if name else causal()
     spec, task = calls[0].spec, session.attention_task(calls[0], CPU)
@@ -104,21 +105,8 @@ def test_a_trial_passes_another_tiling_and_fails_another_mask(name, monkeypatch)
         return cache.compile_entry(cache.Kernel(session.attention.attention_func, (spec,)), CPU)
 
     measure.prepare(task.signature, built(spec))
-    assert (
-        len(
-            measure.measure(
-                [
-                    built(
-                        replace(
-                            spec, tiling=spec.tiling._replace(rows=8, keys=32 if calls[0].is_split else 128)
-                        )
-                    )
-                ],
-                1,
-            )
-        )
-        == 2
-    )
+    other = spec.tiling._replace(rows=8, keys=32 if calls[0].is_split else 128)
+    assert len(measure.measure([built(replace(spec, tiling=other))], 1)) == 2
     with pytest.raises(measure.Failure, match="is wrong in"):
         measure.measure([built(replace(spec, window=20))], 1)
 

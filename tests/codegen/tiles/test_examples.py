@@ -11,7 +11,7 @@ from tests.support import blackwell_cases, tile_cases
 from tests.support.gemm_oracle import E4M3
 from tests.support.sketches import example, follows, sketch
 from tests.support.tile_cases import FAST, spec
-from tvm_fp8 import tir
+from tvm_fp8 import target, tir
 from tvm_fp8.codegen import asynchronous, tile_passes
 from tvm_fp8.kernels.attention.kernel import attention_func
 from tvm_fp8.kernels.attention.spec import AttentionSpec, Tiling
@@ -34,10 +34,11 @@ KERNELS = {
         blackwell_cases.SMALL,
     ),
 }
-ATTENTION = tir.as_module(attention_func(AttentionSpec(4, 2, 128, 0.1, Tiling(2, 64, 128, 128, 3, True))))
+ATTENTION = tir.as_module(attention_func(AttentionSpec(4, 2, 128, 0.1, Tiling(2, 64, 64, 128, 3, True))))
 SHOWN_ON = {
     "SelectInstructions": "attention",
     "SkewKLoop": "attention",
+    "CopyByLanes": "attention_on_ada",
     "TidyTiles": "narrow",
     "DecodeOperands": "decoded",
     "PlaceWaits": "precise",
@@ -46,17 +47,16 @@ SHOWN_ON = {
     "OverlapEpilogue": "widest",
     **dict.fromkeys(["JoinBlocks", "OrderNibbles", "FoldScales", "UseTensorMemory"], "mx"),
 }
+TARGETS = {"mx": blackwell_cases.BLACKWELL, "attention_on_ada": target("sm_89")}
 NAMES = [step.info.name.removeprefix("fp8.") for step in tile_passes()]
 
 
 @functools.cache
 def sketches(kernel):
     """Before the first pass, and after each."""
-    cases, target = (
-        (blackwell_cases, blackwell_cases.BLACKWELL) if kernel == "mx" else (tile_cases, tile_cases.HOPPER)
-    )
-    mod = ATTENTION if kernel == "attention" else cases.scheduled(*KERNELS[kernel]).mod
-    mods = [tirx.transform.BindTarget(target)(mod)]
+    cases = blackwell_cases if kernel == "mx" else tile_cases
+    mod = cases.scheduled(*KERNELS[kernel]).mod if kernel in KERNELS else ATTENTION
+    mods = [tirx.transform.BindTarget(TARGETS.get(kernel, tile_cases.HOPPER))(mod)]
     for step in tile_passes():
         mods.append(step(mods[-1]))
     return [[*sketch(mod["main"].body)] for mod in mods]

@@ -13,8 +13,8 @@ from ..tiles.verify import require
 def copy_by_lanes(kernel: Kernel) -> Kernel:
     """Its lanes take the chunks of a box in turn. What lies beyond the tensor becomes zeros.
 
-    load:             ->   fetch:; for i:
-      load_tile(k)           copy_word(k, K)
+    load:               ->   fetch:; for i:
+      load_tile(k, K)          copy_word(k, corner, K)
     """
     if kernel.architecture.has(Feature.TMA):
         return kernel
