@@ -197,3 +197,26 @@ def test_the_tuner_sees_the_function_s_own_table_of_groups():
     function = gemm_func(GemmSpec(64, 64, grouping="contiguous", groups=2, expected_rows=8))
     matmuls = [matmul for _, matmul in lookup.matmuls(function, tvm_fp8.target("llvm"))]
     assert [0, 8, 16] in [x.values for x in Signature.of(function, matmuls, "llvm").arguments]
+
+
+@T.prim_func(s_tir=True)
+def _stores_nothing(a: A, b: B, c: C):
+    T.func_attr({"tirx.noalias": True})
+    sums = T.sblock_alloc_buffer((M, N), F32)
+    for i, j, k in T.grid(M, N, K):
+        with T.sblock("sums"):
+            row, column, along = T.axis.remap("SSR", [i, j, k])
+            with T.init():
+                sums[row, column] = T.float32(0)
+            sums[row, column] += f32(a[row, along]) * f32(b[column, along])
+    for i, j in T.grid(M, N):
+        with T.sblock("result"):
+            row, column = T.axis.remap("SS", [i, j])
+            if row < 0:
+                c[row, column] = sums[row, column]
+
+
+@pytest.mark.parametrize(("target", "store"), [("sm_89", "st.global"), ("gfx1201", "global_store")])
+def test_a_result_whose_guard_is_never_true_needs_no_fallback(target, store):
+    code, said = said_by(tvm_fp8.assembly, _stores_nothing, target)
+    assert (code.count(store), said) == (0, [])

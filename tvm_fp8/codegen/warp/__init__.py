@@ -13,7 +13,7 @@ from .amd import Amd, complete_barriers
 from .barriers import place_barriers
 from .fragments import distribute_fragments
 from .grids import settle_grids
-from .kernel import Kernel, Vendor, is_collective, is_launch, map_children
+from .kernel import Kernel, Vendor, children, is_collective, is_launch, map_children
 from .nvidia import Nvidia
 from .ramps import join_ramps
 from .ring import pipeline_copies
@@ -55,6 +55,7 @@ def lower_warp_tiles(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFunc
     """
     if not ir.find(func.body, (tirx.For, tirx.Evaluate), is_collective):
         return func
+    func = func.with_body(ir.rewrite(func.body, (tirx.For, tirx.IfThenElse), _unless_empty))
     arch = architecture(func.attrs["target"])
     check_architecture(func, arch)
 
@@ -74,3 +75,8 @@ def lower_warp_tiles(func: tirx.PrimFunc, _mod: Any, _ctx: Any) -> tirx.PrimFunc
 
     lowered = func.with_body(lower(func.body))
     return legalize_compute(lowered) if computed_operands(func.body) else lowered  # packing makes new casts
+
+
+def _unless_empty(stmt: ir.Stmt) -> ir.Stmt:
+    """Where a store's guard is never true, TVM's simplifier takes the store out and leaves its loops."""
+    return stmt if any(map(ir.statements, children(stmt))) else ir.seq()
