@@ -1,5 +1,7 @@
 """`attention` and `KVCache`."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,9 +9,10 @@ from hypothesis import strategies as st
 
 import tvm_fp8
 from tests.support import attention_cases as cases
-from tests.support.attention_oracle import assert_close, batched, normal
+from tests.support.attention_oracle import assert_close, batched, normal, reference
 from tests.support.gemm_oracle import E4M3, poison
 from tests.support.places import NUMPY, TORCH_CPU, TORCH_GPU, TVM_GPU, on_each_device
+from tvm_fp8.ops.program import rehearsal
 
 BF16 = "bfloat16"
 pytestmark = pytest.mark.filterwarnings("ignore:attention gets tensor cores only")
@@ -73,6 +76,74 @@ def test_repeats_give_the_same_bits_and_bad_pages_stay_inside_the_cache():
     cache.append(*map(place.put, (k, k, table, np.int32([0, 0]))))
     first, *others = (place.call(cache.attention, q, table, np.int32([1000, 2**31 - 1])) for _ in range(100))
     assert np.isfinite(first.astype("float32")).all() and all(x.tobytes() == first.tobytes() for x in others)
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
+def test_a_page_out_of_range_is_not_written_and_reads_as_zeros():
+    (place,) = TVM_GPU.values
+    cache, good, start = tvm_fp8.KVCache(3, 16, 1, 64, "cuda"), np.int32([[2, 0, 1]]), np.int32([0])
+    q, k, v = (cases.exactly_quantized((1, n, 1, 64), at) for at, n in enumerate((1, 48, 48)))
+    cache.append(*map(place.put, (k, v, good, start)))
+    for page in (3, -1, 2**28, 2**31 - 1, -(2**31)):  # 2^28 pages of 16 would wrap around to the first
+        cache.append(*map(place.put, (poison(k.shape, BF16),) * 2 + (np.full_like(good, page), start)))
+        holed = [np.where((np.arange(48) // 16 == 1)[:, None, None], 0, x) for x in (k, v)]
+        got = place.call(cache.attention, q, np.int32([[2, page, 1]]), np.int32([48]))
+        assert_close(got, batched(q, *holed)[0], v, 0.05)
+    assert_close(place.call(cache.attention, q, good, np.int32([48])), batched(q, k, v)[0], v, 0.05)
+
+
+@pytest.mark.gpu
+def test_one_graph_decodes_as_the_context_grows():
+    pytest.importorskip("cuda.core")
+    (place,) = TVM_GPU.values
+    cache, table = tvm_fp8.KVCache(40, 16, 2, 128, "cuda"), place.put(np.int32([range(39, -1, -1)]))
+    q, k, v = (cases.exactly_quantized((1, 600, heads, 128), at) for at, heads in enumerate((8, 2, 2)))
+
+    def inputs(at):
+        return [*(x[:, at : at + 1].copy() for x in (q, k, v)), np.int32([at]), np.int32([at + 1])]
+
+    query, key, value, before, after = held = [*map(place.put, inputs(0))]
+    with tvm_fp8.graph.capture() as graph:
+        cache.append(key, value, table, before)
+        out = cache.attention(query, table, after)
+    got = []
+    with graph.instantiate() as executable:
+        for at in range(600):
+            for tensor, x in zip(held, inputs(at), strict=True):
+                tensor.copyfrom(x)
+            executable.launch()
+            got.append(place.get(out))
+    assert_close(np.concatenate(got, 1), batched(q, k, v, causal=True)[0], v)
+
+
+@pytest.mark.parametrize("place", [pytest.param(*NUMPY.values, marks=pytest.mark.exhaustive), TVM_GPU])
+@pytest.mark.memcheck
+def test_a_ragged_batch_from_pages(place):
+    """A prompt, a sequence with no tokens at all, and a step of decoding; in float16, and a padded head."""
+    cache, table = tvm_fp8.KVCache(15, 32, 2, 80, place.device), np.arange(15, dtype="int32").reshape(3, 5)
+    q, k, v = (
+        cases.exactly_quantized((n, heads, 80), at).astype("float16")
+        for at, (n, heads) in enumerate([(141, 4), (210, 2), (210, 2)])
+    )
+    keys, queries = np.int32([0, 140, 140, 210]), np.int32([0, 140, 140, 141])
+    cache.append(*map(place.put, (k, v, table, np.zeros(3, "int32"))), offsets=place.put(keys))
+    got = place.call(cache.attention, q, table, np.diff(keys), offsets=queries, out=poison(q.shape))
+    for rows, own in ((slice(140), slice(140)), (slice(140, 141), slice(140, 210))):
+        assert_close(got[rows], reference(q[rows], k[own], v[own], causal=True)[0], v, 0.04)
+
+
+@pytest.mark.parametrize(("tokens", "keys"), [(2**15, 2**15), (1, 2**17), (32, 2**17)])
+def test_it_allocates_no_more_than_its_inputs_hold(tokens, keys):
+    q, k = np.zeros((1, tokens, 4, 128), BF16), np.zeros((1, keys, 1, 128), BF16)
+    out = np.empty_like(q)
+    with rehearsal():
+        tvm_fp8.attention(q, k, k, causal=True, out=out)  # planning allocates too
+        tracemalloc.start()
+        tvm_fp8.attention(q, k, k, causal=True, out=out)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert k.size < peak < q.nbytes + 2 * k.nbytes  # V's copy, at least
 
 
 Q, K, ONE = np.ones((1, 4, 4, 64), E4M3), np.ones((1, 5, 2, 64), E4M3), np.int32([1])
