@@ -1,4 +1,4 @@
-"""Builds some 200 varied kernels here and at another commit, and compares their PTX or AMDGCN. Needs no GPU.
+"""Builds some 250 varied kernels here and at another commit, and compares their PTX or AMDGCN. Needs no GPU.
 
     python tools/replay.py HEAD            # the working tree against its last commit
     python tools/replay.py main -k wgmma   # only the kernels whose names hold that word
@@ -17,7 +17,7 @@ import sys
 import tempfile
 import warnings
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,11 +30,13 @@ FORMS = ("plain", "batched", "contiguous", "masked", "swiglu")
 
 def kernels():
     """{name: (what makes its function, its target)}"""
-    from tests.support import blackwell_cases, hopper_cases, tile_cases
+    return matmuls() | others()
+
+
+def matmuls():
+    from tests.support import blackwell_cases, decode_cases, hopper_cases, tile_cases
     from tests.support.spellings import SPELLINGS
-    from tvm_fp8.kernels import scaling
     from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
-    from tvm_fp8.ops import quantize
 
     def scheduled(module, *case):
         return module.scheduled(*case).mod
@@ -70,6 +72,37 @@ def kernels():
     pairs = [("int8", "uint8"), ("bfloat16", "float8_e4m3fn"), ("float4_e2m1fn", "float6_e2m3fn")]
     for target, (a, b) in product(("sm_80", "sm_89", "sm_90a", "sm_120a"), pairs):
         found[f"gemm-{a}-{b}-{target}"] = partial(gemm_func, GemmSpec(1000, 1024, a, b)), target
+    for (name, (case, _)), target in zip(decode_cases.CASES.items(), cycle(("sm_90a", "sm_89", "gfx942"))):
+        found[f"decode-{name}-{target}"] = lambda case=case: case().func, target
+    found["gemm-llvm"] = partial(gemm_func, GemmSpec(100, 272, scale_a="row")), "llvm"
+    return found
+
+
+def others():
+    import tvm_fp8
+    from tests.support.narrow_floats import elementwise
+    from tests.support.reduction_cases import PROGRAMS
+    from tvm_fp8.kernels import copies, scaling
+    from tvm_fp8.kernels.attention.kernel import attention_func
+    from tvm_fp8.kernels.attention.spec import AttentionSpec, Tiling
+    from tvm_fp8.ops import quantize
+    from tvm_fp8.schedule.attention import tiling
+
+    def attention(paged, target):
+        tiles = Tiling(*tiling(128, 4 if paged else 4096, paged, False, tvm_fp8.target(target)))
+        pages = {"page_size": 16, "token_scales": True, "packed": True} if paged else {}
+        return attention_func(AttentionSpec(8, 2, 128, 0.1, tiles, causal=True, **pages))
+
+    found = {"copy-sm_90a": (partial(copies.copy_func, "uint8", True, True), "sm_90a")}
+    for paged, target in [*product((False, True), ("sm_90a", "sm_80")), (False, "gfx1201"), (False, "llvm")]:
+        found[f"attention-{'paged' if paged else 'dense'}-{target}"] = (
+            partial(attention, paged, target),
+            target,
+        )
+    for name, target in zip(list(PROGRAMS)[::3], cycle(("sm_90a", "gfx942"))):
+        found[f"reduction-{name}-{target}"] = partial(PROGRAMS[name].func, ("m", 1024), "bfloat16"), target
+    for dtype, target in product(("float8_e4m3fn", "float4_e2m1fn"), ("sm_80", "sm_100a", "gfx950", "llvm")):
+        found[f"add-{dtype}-{target}"] = partial(elementwise, [lambda x, y: x + y], [dtype] * 2, 1000), target
     for target, block in product(("sm_80", "sm_90a", "gfx950"), ((1, 128), (128, 128), (1, 7168))):
         spec = scaling.ScalingSpec(7168, block, "bfloat16", "float8_e4m3fn")
         name = f"quantize-{block[0]}x{block[1]}-{target}"
