@@ -29,6 +29,10 @@ CASES = {
     "split_k": (spec(n=64, k=1168, **ROWS), replace(SMALL, n=16, warpgroups=1, swap=True, split_k=2)),
     "overlaid": (spec(n=64, k=1168, **FAST, **BF16), replace(SMALL, n=64, split_k=2)),
     "preloaded": (spec(n=72, **FAST, **BF16, residual="bfloat16"), replace(SMALL, preload=True)),
+    "borrowed": (
+        spec(n=136, **BLOCKS, **BF16, residual="bfloat16"),
+        replace(SMALL, n=96, stages=3, preload=True, borrow=True),
+    ),
     "transposed_stores": (spec(n=136, **FAST, **BF16), replace(SMALL, swap=True, transpose_stores=True)),
     "one_row": (spec(n=136, k=272, m=1), TileConfig(n=8, warpgroups=1, stages=20, swap=True)),
     "contiguous": (spec(n=64, grouping="contiguous", groups=3, **BLOCKS, **BF16), SMALL),

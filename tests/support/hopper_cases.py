@@ -12,6 +12,7 @@ NARROW = TileConfig(n=16, warpgroups=1, swap=True, prefetch=4)
 SWAPPED = TileConfig(swap=True, transpose_stores=True)
 HALVES = {"a_dtype": "bfloat16", "b_dtype": "bfloat16"}
 PING_PONG = TileConfig(warpgroups=1, ping_pong=True)
+BORROW = TileConfig(preload=True, borrow=True)
 
 CASES = {
     "fast": (spec(**FAST), TileConfig(n=256, cluster=2)),
@@ -74,6 +75,18 @@ CASES = {
     "residual_ping_pong": (
         spec(**DEEP, **FAST, **ROWS, **BF16, activation="relu", residual="bfloat16"),
         replace(PING_PONG, m_repeats=2, preload=True),
+    ),
+    "residual_borrows": (
+        spec(**DEEP, **ROWS, **FAST, **BF16, residual="bfloat16"),
+        replace(BORROW, n=256, cluster=2),
+    ),
+    "residual_borrows_blocks": (
+        spec(n=600, k=1408, **BLOCKS, **BF16, residual="bfloat16"),
+        replace(BORROW, m_repeats=2, cluster=2, across=True, unroll=2),
+    ),
+    "residual_borrows_swapped": (
+        spec(k=16, residual="float32"),
+        replace(BORROW, n=64, warpgroups=3, swap=True, stages=3),
     ),
     "bf16": (spec(**DEEP, **HALVES, **BF16), TileConfig(n=256, cluster=2)),
     "bf16_b_transposed": (spec(**HALVES, b_order=Order(True)), TileConfig(n=192, cluster=2)),

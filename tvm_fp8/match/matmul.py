@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from ..codegen.tiles.copies import is_addressable, row_unit
@@ -15,6 +16,7 @@ from ..ir import (
     Call,
     Expr,
     Load,
+    Var,
     bits,
     dtype_of,
     find,
@@ -90,7 +92,7 @@ class Matmul:
 
     def with_rows(self, rows: Any) -> "Matmul":
         """Planned for another M, or for an array of them. Unlike `replace`, it keeps what was analysed."""
-        _ = self.vectors, self.matrices, self.has_heavy_epilogue
+        _ = self.vectors, self.matrices, self.has_one_plain_matrix, self.has_heavy_epilogue
         other = copy.copy(self)
         object.__setattr__(other, "rows", rows)
         return other
@@ -171,11 +173,28 @@ class Matmul:
     @cached_property
     def matrices(self) -> list[int]:
         """The bytes of an element of each other input that varies along both M and N, as a residual does."""
+        return [itemsize(x.dtype) for x in dict.fromkeys(load.source for load in self._matrix_loads[0])]
+
+    @cached_property
+    def has_one_plain_matrix(self) -> bool:
+        """Whether there is just one of those, which lies as the sums do, and which TMA can fetch."""
+        loads, axes = self._matrix_loads
+        if len(self.matrices) != 1 or not self.matrices[0] or self.grouped:
+            return False
+        places = [list(x.indices) for x in loads]
+        plain = all(isinstance(x, Var) for x in places[0]) and all(
+            tvm_ffi.structural_equal(x, [*places[0][:-2], *axes]) for x in places
+        )
+        return plain and is_addressable(loads[0].source, tvm.sym.Analyzer())
+
+    @cached_property
+    def _matrix_loads(self) -> tuple[list[Any], list[Expr]]:
+        """Their loads, and the axes of M and N."""
         if not self.epilogue.elementwise:
-            return []
-        loads = {x.source: x for x in find(self._epilogue_value[0], Load)}
-        axes = list(loads.pop(self.total.output).indices)[-2:]
-        return [itemsize(x.dtype) for x, load in loads.items() if all(uses(load, axis) for axis in axes)]
+            return [], []
+        loads, sums = find(self._epilogue_value[0], Load), self.total.output
+        axes = list(next(x for x in loads[::-1] if x.source.same_as(sums)).indices)[-2:]
+        return [x for x in loads if not x.source.same_as(sums) and all(uses(x, axis) for axis in axes)], axes
 
     @cached_property
     def _epilogue_value(self) -> tuple[Expr, bool]:

@@ -6,6 +6,7 @@ from tvm import tirx
 
 from ..codegen.layouts.shared import LINE
 from ..codegen.tiles.budget import Footprint
+from ..codegen.tiles.copies import piece_rows
 from ..codegen.tiles.kernel import COLUMN_GROUP, MOST_CLUSTER, WARP
 from ..ir import Expr, Load, ceil_div, dtype_of, static, unpacked_size, zero_filled
 from ..match.decode import SPAN
@@ -39,6 +40,7 @@ class TileConfig:
     preload: bool = field(default=False, kw_only=True)  # the matrices that the epilogue reads come by TMA
     transpose_stores: bool = field(default=False, kw_only=True)  # a swapped tile leaves by TMA too
     resident: int = field(default=1, kw_only=True)  # blocks that share a multiprocessor, and fill its waits
+    borrow: bool = field(default=False, kw_only=True)  # a preloaded matrix lands in the operands' stages
 
     @property
     def m_repeats(self) -> int:
@@ -81,6 +83,11 @@ def why_unfit(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> str
         return "a decoded operand gives the rows (`swap`, if it is B), with no `n_repeats` and no `ping_pong`"
     if config.preload and (config.split_k > 1 or matmul.epilogue.gate or matmul.epilogue.updates):
         return "`preload` goes with neither split-K, a gate nor an update in place"
+    if config.borrow and not 0 < borrowed_stages(matmul, config, row) < config.stages:
+        return (
+            "`borrow` needs `preload`, wgmma, no `ping_pong`, and one row-major matrix "
+            "that just fills some stages of an operand, but not all"
+        )
     if config.resident > 1 and (config.preload or config.ping_pong or row.d.memory != Memory.REGISTERS):
         return "`resident` needs wgmma, with no `preload` and no `ping_pong`"
     if config.n_repeats > 1 and (config.split_k > 1 or config.swap or matmul.epilogue.amax):
@@ -146,6 +153,17 @@ def owners(config: TileConfig) -> int:
     return max(d for d in range(1, config.split_k + 1) if config.n // COLUMN_GROUP % d == 0)
 
 
+def borrowed_stages(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> int:
+    """How many the epilogue's matrix would take with `borrow`. Zero if it cannot."""
+    in_turn = row.d.memory == Memory.REGISTERS and not config.ping_pong  # the MMAs wait for the epilogue
+    if not (in_turn and config.preload and matmul.has_one_plain_matrix):
+        return 0
+    sides = config.rows(row.shape.m), config.columns
+    (m, n), line = sides[::-1] if config.swap else sides, k_tile(matmul, row) * unpacked_size(row.b.dtype)
+    height = piece_rows(m, n * matmul.matrices[0], (x * line for x in sides[decodes(row) :]))
+    return height and m // height
+
+
 def repacked(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> list[Operand]:
     """The operands that need a copy in global memory first."""
     down, along = (1, config.cluster) if config.across else (config.cluster, 1)
@@ -198,7 +216,9 @@ def footprint(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> Foo
         each_stage=each_stage,
         each_tile=each_tile,
         vectors=for_epilogue,
-        matrices=[rows * config.columns * size for size in matmul.matrices] if config.preload else [],
+        matrices=[
+            rows * config.columns * size for size in matmul.matrices if config.preload and not config.borrow
+        ],
         inbox=rows * config.n // owners(config) * config.split_k * 4 if config.split_k > 1 else 0,
         storing_warps=storing if config.swap == matmul.transposed or config.transpose_stores else 0,
     )

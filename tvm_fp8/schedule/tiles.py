@@ -251,13 +251,16 @@ class _Scheduler:
             simple = all(isinstance(x, Var | tirx.IntImm) for x in loads[0].indices) and len(loads[0].indices)
             varying = [[x for x in load.indices if static(x) is None] for load in loads]
             alike = all(tvm_ffi.structural_equal(x, varying[0]) for x in varying)
+            is_matrix = all(uses(loads, axis) for axis in axes)
             if (
                 simple
                 and alike
-                and (self.config.preload or not all(uses(loads, axis) for axis in axes))
+                and (self.config.preload or not is_matrix)
                 and itemsize(loads[0].source.dtype)
             ):
-                self.stage(self.out, index, loop)
+                copy = self.stage(self.out, index, loop)
+                if is_matrix and self.config.borrow:
+                    self.marks.append((copy, marks.BORROW, 1))
         stages.inline_maps(self.sch, self.out)
 
     def mark_fragments(self) -> None:
@@ -303,11 +306,11 @@ class _Scheduler:
             self.sch.reorder(*loops[::-1])
         self.marks += [(loop, marks.FRAGMENT, 1) for loop in loops]
 
-    def stage(self, block: Block, read_index: int, loop: Any) -> None:
-        """Copies an input to shared memory under the loop."""
+    def stage(self, block: Block, read_index: int, loop: Any) -> Any:
+        """Copies an input to shared memory under the loop. Returns the copy's outermost loop."""
         copy = self.sch.cache_read(block, read_index, self.shared)
         stages.inline_maps(self.sch, copy)
-        self.attach_copy(copy, loop)
+        return self.attach_copy(copy, loop)
 
     def attach_copy(self, copy: Block, loop: Any) -> Any:
         """Returns the copy's outermost loop."""

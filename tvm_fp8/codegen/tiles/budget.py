@@ -157,6 +157,8 @@ def layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
 
     overlaid = [x for x in buffers if kernel.storage_of(x).overlaid]
     top = max(place([x for x in buffers if x in operands], 0), place(overlaid, 0))
+    hosts = {size(x): offsets[x] for x in buffers if x in operands}
+    offsets |= {x: hosts[size(x)] for x in buffers if kernel.storage_of(x).borrows}
     # The panels' slots are swizzled too, in a way that depends on the panel.
     rest, top = [x for x in buffers if x not in offsets], aligned(top, swizzle.ALIGNMENT)
     return offsets, place(sorted(rest, key=lambda x: size(x) % swizzle.ALIGNMENT > 0), top)

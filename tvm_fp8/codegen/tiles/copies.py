@@ -1,6 +1,6 @@
 """Gives each copy into shared memory to the copy engine if it can take it, else to one spare warp."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
@@ -9,6 +9,7 @@ from typing import Any
 
 from tvm import tirx
 
+from ...errors import Error
 from ...ir import (
     Buffer,
     Expr,
@@ -151,6 +152,7 @@ def lower_copies(kernel: Kernel) -> Kernel:
     resized: dict[Buffer, Buffer] = {}
     places: dict[Buffer, Callable[[list[Expr]], list[Expr]]] = {}  # its new indices, where they differ
     in_words: set[Buffer] = set()
+    borrowers: list[Buffer] = []
 
     def on_copy(loop: Any) -> Stmt:
         nest = Nest.parse(loop, marks.COPY)
@@ -174,7 +176,11 @@ def lower_copies(kernel: Kernel) -> Kernel:
         if loop.loop_var not in each_k_tile:
             if old not in in_k_loop and itemsize(old.dtype) and (box := _whole_box(nest, analyzer)):
                 layouts[old] = _layout_for_threads(old, box)
-                return in_role(PRELOAD, *_load_matrix(nest, box, layouts[old], whole, bits(old.dtype)))
+                if not marks.value(loop, marks.BORROW, 0):
+                    return in_role(PRELOAD, *_load_matrix(nest, box, layouts[old], whole, bits(old.dtype)))
+                resized[old], places[old], loads = _load_pieces(nest, box, layouts[old], [*heights])
+                borrowers.append(old)
+                return loads
             return _fetch(kernel, nest, asynchronous=False)
         if old in decoded and (box := _whole_box(nest, analyzer)):
             layouts[old] = _layout_for_threads(old, box)
@@ -199,7 +205,7 @@ def lower_copies(kernel: Kernel) -> Kernel:
     body = rewrite_loops(kernel.body, marks.COPY, on_copy)
     kernel = replace(kernel, body=rewrite(body, tirx.BufferStore, from_words) if in_words else body)
     for buffer, layout in layouts.items():
-        kernel = kernel.stored(buffer, layout=layout)
+        kernel = kernel.stored(buffer, layout=layout, borrows=buffer in borrowers)
     return kernel.moved(resized, lambda old, indices: places[old](indices) if old in places else indices)
 
 
@@ -265,10 +271,11 @@ def _load_matrix(
     size: int,
     blocks: int = 1,
     clipped: bool = False,
+    piece: int = 0,
 ) -> list[Stmt]:
-    """A tensor copy for each slab. A value takes `size` bits of shared memory."""
+    """A tensor copy for each slab, and each `piece` of rows. A value takes `size` bits of shared memory."""
     (*leading, top, left), (length, breadth) = box.corner, layout.oriented(*shape)
-    height = _box_height(length, blocks)
+    height = _box_height(piece or length, blocks)
     width, depth = layout.swizzle * 8 // size, marks.value(nest.loops[0], marks.PREFETCH, 0)
     loads = []
     for *at, across, down in product(
@@ -281,6 +288,29 @@ def _load_matrix(
         steps = seq(ops.LoadTile(to, source, height, width, blocks, clipped), *prefetch)
         loads.append(substitute(steps, dict(zip(nest.variables, at, strict=False))))
     return loads
+
+
+def piece_rows(rows: int, row_bytes: int, stage_sizes: Iterable[int]) -> int:
+    """The most rows that divide a matrix, and just fill a stage of one operand. Zero if there are none."""
+    heights = [size // row_bytes for size in stage_sizes if size % (CORE_ROWS * row_bytes) == 0]
+    return max((x for x in heights if rows % x == 0), default=0)
+
+
+def _load_pieces(
+    nest: Nest, box: Box, layout: SharedLayout, operands: list[Buffer]
+) -> tuple[Buffer, Callable[..., list[Expr]], Stmt]:
+    """Cuts a matrix into pieces of the size of an operand's K tile."""
+    (*outer, rows, columns), dtype = map(int, nest.buffer.shape), nest.buffer.dtype
+    stages = [prod(map(int, x.shape)) * itemsize(x.dtype) for x in operands if x.scope() != "local"]
+    height = piece_rows(rows, columns * itemsize(dtype), stages)
+    if not height or prod(outer) > 1 or box.transposed:
+        raise Error(
+            f'loop {nest.variables[0].name}: "{marks.BORROW}" needs a row-major matrix, '
+            "some of whose rows just fill a stage of an operand; drop it"
+        )
+    loads = _load_matrix(nest, box, layout, [rows, columns], bits(dtype), piece=height)
+    pieces = shared(nest.buffer.name, [rows // height, height, columns], dtype)
+    return pieces, lambda at: [at[-2] // height, at[-2] % height, at[-1]], in_role(LOAD, *loads)
 
 
 def _has_few_rows(nest: Nest, box: Box, analyzer: Any) -> bool:

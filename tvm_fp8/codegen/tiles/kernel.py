@@ -57,6 +57,7 @@ class Storage(NamedTuple):
     layout: SharedLayout | None = None  # of its last two axes; None is row-major
     offset: int | None = None  # in the arena, in bytes
     overlaid: bool = False  # it is used only after the last K tile, and lies where the operands do
+    borrows: bool = False  # it takes turns with K tiles, in the stages of the operand that has its size
 
     def annotation(self) -> str:
         return json.dumps([self.layout and astuple(self.layout), *self[1:]])

@@ -20,6 +20,7 @@ TRANSPOSE = "fp8.transpose"  # on that row loop: a transposed 16-bit store goes 
 COPY = "fp8.copy"  # on each loop of a copy from global to shared memory
 CLIP = "fp8.clip"  # on an operand's copy: rows beyond the tensor reach no result, so they may hold anything
 PREFETCH = "fp8.prefetch"  # on an operand's copy: K tiles to start towards L2 before the previous kernel ends
+BORROW = "fp8.borrow"  # on the copy of a matrix that the epilogue reads: it lands in the operands' stages
 
 ALL = (TILE, BAND, CLUSTER, STAGES, UNROLL, WARPGROUP, FRAGMENT, COPY)
 

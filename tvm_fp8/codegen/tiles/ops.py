@@ -90,7 +90,7 @@ class LoadTile(Step):
 
 @dataclass
 class PrefetchTile(Step):
-    """Starts the same box towards L2, for the first `k_tiles` of a block's first tile."""
+    """Starts the same box towards L2: for the first `k_tiles` of a block's first tile, or if none, here."""
 
     source: Read
     rows: int

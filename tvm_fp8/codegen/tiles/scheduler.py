@@ -25,7 +25,7 @@ def make_persistent(kernel: Kernel) -> Kernel:
     prefetch = scheduler.prefetch()
     roles = [in_role(PREFETCH, *prefetch)] if prefetch else []
     for stmt in statements(kernel.body):
-        role, body = role_of(stmt), ops.PrefetchTile.rewrite(stmt.body, lambda _: seq())
+        role, body = role_of(stmt), ops.PrefetchTile.rewrite(stmt.body, lambda x: seq() if x.k_tiles else x)
         start: list[Any] = [] if role == SETUP else [ops.WaitForGrid()]
         if role == LOAD:
             start.append(ops.StartNextGrid())
@@ -109,7 +109,10 @@ class TileScheduler:
 
     def prefetch(self) -> list[Stmt]:
         """The first K tiles may start towards L2 early: L2 is coherent, so that reads nothing stale."""
-        loads, k_loop = ops.PrefetchTile.within(self.kernel.body), self.kernel.k_loop
+        loads, k_loop = (
+            [x for x in ops.PrefetchTile.within(self.kernel.body) if x.k_tiles],
+            self.kernel.k_loop,
+        )
         if self.bounds or not loads:
             return []
         depth = tirx.min(k_loop.extent, like(k_loop.extent, loads[0].k_tiles))

@@ -8,6 +8,7 @@ from tvm import tirx
 
 from ...ir import Buffer, Expr, Stmt, bits, cast, ceil_div, find, itemsize, rewrite, seq, statements, when
 from . import budget, marks, ops
+from .borrowing import lend_stages
 from .copies import TMA_DESTINATION_ALIGNMENT
 from .kernel import COMPUTE, FETCH, PRODUCERS, RELAY, WARP, Kernel, in_role, role_of, shared, with_body
 from .ring import PREVIOUS, STAGE, Ring
@@ -23,9 +24,11 @@ def pipeline_stages(kernel: Kernel) -> Kernel:
     mma_wait(1)                       mma_wait(1); release(k_empty)
     """
     k_loop, tile_loop = kernel.k_loop, kernel.loops(marks.TILE)[-1]
+    borrowed = {buffer for buffer, x in kernel.storage.items() if x.borrows}
     for name, reader, buffers in _groups(k_loop):  # each one's copies go before those of the one before
         kernel = _pipeline(kernel, k_loop.loop_var, name, marks.value(k_loop, marks.STAGES), reader, buffers)
     copies = [step for step in statements(tile_loop.body) if role_of(step) in PRODUCERS]
+    copies = [step for step in copies if borrowed.isdisjoint(written(step))]
     for role in dict.fromkeys(map(role_of, copies)):
         buffers = _filled([step for step in copies if role_of(step) == role])
         in_k_loop = not touched(k_loop).isdisjoint(buffers)
@@ -59,11 +62,13 @@ def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str, fil
     copies = [s for s in steps if role_of(s) in PRODUCERS and set(filled).intersection(written(s))]
     others = [s for s in steps if not any(s.same_as(copy) for copy in copies)]
     ring = Ring(name, stages, max((load.blocks for load in ops.LoadTile.within(copies)), default=1))
-    producers, arrivals = [], 0
+    producers, counts = [], {}
     for role in (x for x in PRODUCERS if x in map(role_of, copies)):
-        body, count = _produce(kernel, ring, seq(*[s.body for s in copies if role_of(s) == role]), reader)
+        body, counts[role] = _produce(
+            kernel, ring, seq(*[s.body for s in copies if role_of(s) == role]), reader
+        )
         producers.append(in_role(role, ring.wait_empty(), body, ring.advance()))
-        arrivals += count
+    arrivals = sum(counts.values())
     if reader != COMPUTE and kernel.instruction.blocks > 1 and FETCH in map(role_of, copies):
         # A warp's copies can complete only a barrier of their own block, and tensor copies count elsewhere.
         relay = ring.wait_full(), ops.FenceProxy(), ops.ArriveAtIssuer(ring.filled), ring.advance()
@@ -92,7 +97,8 @@ def _pipeline(kernel: Kernel, var: Any, name: str, stages: int, reader: str, fil
     body = seq(ring.init(arrivals, consumers), *starts, rewrite(kernel.body, tirx.For, on_loop), *ends)
     staged = {buffer: _staged(buffer, stages) for buffer in _filled(copies)}
     kernel = replace(kernel, body=body).moved(staged, lambda _, indices: [ring.stage, *indices])
-    return kernel.changed(kernel.body, ring.buffers)
+    kernel = kernel.changed(kernel.body, ring.buffers)
+    return lend_stages(kernel, ring, counts) if marks.has(loop, marks.STAGES) else kernel
 
 
 def _produce(kernel: Kernel, ring: Ring, copies: Stmt, reader: str) -> tuple[Stmt, int]:
