@@ -47,6 +47,10 @@ def exact_gelu_and_residual(sums, bias, residual):
     return x * 0.5 * (1 + np.vectorize(math.erf)(x * 0.5**0.5)) + residual
 
 
+def falling_erf(sums):
+    return te.compute(sums.shape, lambda i, j: te.erf(sums[i, j] * -0.03) * 3 + 1, "out")
+
+
 def plus(sums, other):
     return te.compute(sums.shape, lambda i, j: sums[i, j] + f32(other[i, j]), "out")
 
@@ -66,6 +70,7 @@ SYMBOLIC = {"n": te.var("n", "int32"), "k": te.var("k", "int32")}
 CASES = {
     "gelu_residual": (gelu_and_residual, GELU, {}, exact_gelu_and_residual, 1),
     "gelu_residual_fast": (gelu_and_residual, GELU, {"accumulate": "fast"}, exact_gelu_and_residual, 1),
+    "falling_erf": (falling_erf, [], {}, lambda x: np.vectorize(math.erf)(x * -0.03) * 3 + 1, 1),
     "float32_residual": (plus, [("float32", "mn")], {"accumulate": "fast"}, np.add, 1),
     "fp8_residual_odd_n": (plus, [(E4M3, "mn")], {"n": 333}, np.add, 1),
     "transposed_relu": (transposed, [("float32", "m")], {}, lambda x, s: np.maximum(x.T * s, 0), 1),
