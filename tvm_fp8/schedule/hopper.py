@@ -31,6 +31,7 @@ _FRAGMENT_GRIDS: tuple[dict[str, Any], ...] = (
     {"n_repeats": 2},
     *({"warpgroups": 1, "m_repeats": count, "ping_pong": True} for count in (1, 2, 3)),
 )
+_MATRIX_FETCHES: tuple[dict[str, Any], ...] = ({"preload": True, "borrow": True}, {"preload": True}, {})
 _BANDS = (8, 16, 32, 4)
 _FINALISTS = 16  # the tilings that the heuristic tries with every band
 _SPLITS = range(2, MOST_CLUSTER + 1)
@@ -118,7 +119,7 @@ def space(matmul: Matmul, target: Target) -> list[TileConfig]:
     """Each tiling with every depth, band, unrolling and prefetch that is worth a trial."""
     configs = []
     for tiling, _ in tilings(matmul, target):
-        depths = sorted({tiling.stages, max(tiling.stages - 1, 2)})
+        depths = sorted({tiling.stages, max(tiling.stages - 1, _shallowest(matmul, tiling).stages)})
         bands = _bands(matmul, tiling)
         prefetches = (0, _PREFETCH, 2 * _PREFETCH) if matmul.rows <= _FEW_ROWS else (0,)
         for stages, band, unroll, prefetch in product(depths, bands, _unrolls(matmul, tiling), prefetches):
@@ -132,14 +133,16 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[tuple[TileConfig, Any]]:
     The matmul's rows may be an array. Each tiling comes with the mask of those that it suits.
     """
     room, sms = architecture(target).shared_memory, multiprocessors(target)
-    preloads = (True, False) if matmul.matrices and not matmul.grouped else (False,)
-    for swap, n, grid, preload in product((False, True), wgmma.WIDTHS, _FRAGMENT_GRIDS, preloads):
+    fetches = _MATRIX_FETCHES if matmul.matrices and not matmul.grouped else _MATRIX_FETCHES[-1:]
+    for swap, n, grid, fetch in product((False, True), wgmma.WIDTHS, _FRAGMENT_GRIDS, fetches):
         by_tma = (
             swap and n >= _NARROWEST_TRANSPOSED and itemsize(matmul.out_dtype) == 2 and not matmul.grouped
         )
-        tile = TileConfig(stages=2, swap=swap, n=n, preload=preload, transpose_stores=by_tma, **grid)
+        tile = TileConfig(swap=swap, n=n, transpose_stores=by_tma, **grid, **fetch)
         useful = np.logical_not(_is_wasteful(matmul, tile))
-        if not useful.any() or why_unfit(matmul, tile, target):
+        if not useful.any():
+            continue
+        if why_unfit(matmul, tile := _shallowest(matmul, tile), target):
             continue
         tile, row = replace(tile, unroll=_unrolls(matmul, tile)[-1]), instruction(matmul, tile)
         for config, suits in _clusters(matmul, tile, sms):
@@ -147,13 +150,19 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[tuple[TileConfig, Any]]:
             if not suits.any() or tile_config.why_unfit(matmul, config, row):
                 continue
             staged = footprint(matmul, config, row)
-            if (most := min(staged.most_stages(room), _MOST_STAGES)) > 1:
+            if (most := min(staged.most_stages(room), _MOST_STAGES)) >= tile.stages:
                 yield replace(config, stages=most), suits
             # With half of the memory, the next kernel's blocks can start beside these.
             half = staged.most_stages(budget.room_for(2, room)) if hopper_cost.is_light(matmul, config) else 0
-            if _FEWEST_HALVED <= half < most and (few := suits & (matmul.rows <= _FEW_ROWS)).any():
+            if max(_FEWEST_HALVED, tile.stages) <= half < most and (few := suits & (matmul.rows <= _FEW_ROWS)).any():
                 yield replace(config, stages=half), few
         yield from _sharing(matmul, tile, useful, target)
+
+
+def _shallowest(matmul: Matmul, tile: TileConfig) -> TileConfig:
+    row = hopper_cost.find_row(matmul, tile.n, tile.swap)
+    borrowed = tile_config.borrowed_stages(matmul, tile, row) if tile.borrow and row else 0
+    return replace(tile, stages=max(2, borrowed + 1))
 
 
 def _sharing(

@@ -85,6 +85,7 @@ class Weights:
     per_heavy_output: float = 0.0275  # where it takes an activation
     per_loaded_output: float = 0.326  # where each thread loads a residual
     per_preloaded_output: float = 0.0261
+    per_borrowed_output: float = 0.02  # more, where the next tile's operands wait for its stages
     output_bytes: float = 3770  # a cycle, to memory
     hand_over: float = 845  # what an epilogue still costs in ping-pong
     exchange: float = 141
@@ -282,6 +283,7 @@ def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
     each += w.per_scattered_output * scattered + w.per_transposed_output * config.transpose_stores
     if matmul.matrices:
         each += np.where(config.preload, w.per_preloaded_output, w.per_loaded_output) * (1 + config.ping_pong)
+        each += w.per_borrowed_output * config.borrow
     elif matmul.has_heavy_epilogue:
         each += w.per_heavy_output * (1 + config.ping_pong)
     width = groups // owners  # a panel has 8, 4, 2 or 1 of these groups of columns

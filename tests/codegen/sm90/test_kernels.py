@@ -75,6 +75,7 @@ def schedules(draw):
         out_dtype=draw(st.sampled_from(["bfloat16", "float32"])),
         a_dtype=draw(st.sampled_from([E4M3, E5M2])),
         b_dtype=draw(st.sampled_from([E4M3, E5M2])),
+        residual=draw(st.sampled_from([None, None, "bfloat16", "float32"])),
         **scales,
     )
     space = hopper.space(recognize(gemm_func(gemm)), HOPPER)
