@@ -1,15 +1,11 @@
 """Whole layers as one plan give the bits of the calls that they stand for."""
 
-import re
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 import tvm_fp8
-from tvm_fp8.kernels.mixing import mixing_func
-from tvm_fp8.ops.linear import gated_mlp, linear, mix
-from tvm_fp8.runtime.cache import with_our_alignment
+from tvm_fp8.ops.linear import gated_mlp, linear
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((2, 5, 256), np.float32)
@@ -34,15 +30,3 @@ def test_gated_mlp():
     q, scale = tvm_fp8.quantize(X.reshape(10, -1), block=(1, 128))
     expected = product(*tvm_fp8.swiglu_gemm(q, WEIGHT[0], scale, WEIGHT[1]), *down)
     np.testing.assert_array_equal(gated_mlp((X, *WEIGHT, *down, None), ("precise",)), expected)
-
-
-def test_mix():
-    rows, factors = (RNG.integers(-4, 5, shape).astype(np.float32) for shape in ((15, 40), (5, 3)))
-    places = RNG.permutation(15).reshape(5, 3)
-    np.testing.assert_array_equal(mix((rows, places, factors)), (rows[places] * factors[..., None]).sum(1))
-
-
-def test_mix_moves_whole_vectors_on_a_gpu():
-    ptx = tvm_fp8.assembly(with_our_alignment(mixing_func("bfloat16", "float32", 8, 2880, True)), "sm_90a")
-    assert len(re.findall(r"ld\.global\S*\.v4\.[bu]16", ptx)) == 8
-    assert len(re.findall(r"st\.global", ptx)) == 1

@@ -9,9 +9,8 @@ from typing import Any
 
 from ..errors import Error
 from ..kernels.gemm import BLOCK
-from ..kernels.mixing import mixing_func
 from ..kernels.norm import rms_norm_func
-from ..runtime.arrays import CPU, Array, dtype_name
+from ..runtime.arrays import Array, dtype_name
 from ..runtime.cache import Kernel
 from . import narrow, operands, weights
 from .dispatch import kernel_for
@@ -97,17 +96,6 @@ def gated_mlp(
     scale = scale.view(scales, strides)
     second = operands.check(hidden, down, scale, down_scale, bias, x.dtype, accumulate, "plain")
     return _product(plan, x, second)
-
-
-@Operation
-def mix(plan: Plan, rows: Array, places: Array, factors: Array) -> Array:
-    """For each token, the sum of its experts' `rows` times their `factors`, in float32."""
-    (tokens, chosen), width = places.shape, rows.shape[1]
-    out = plan.empty((tokens, width), rows.dtype)
-    if out.size:
-        kernel = Kernel(mixing_func, (rows.dtype, factors.dtype, chosen, width, plan.device != CPU))
-        plan.launch(kernel, *map(plan.packed, (rows, places, factors)), out)
-    return out
 
 
 @Operation

@@ -37,19 +37,18 @@ class Routed(Quantized):
         first, second = self._names
         groups, chosen = getattr(self, first).shape[0], top_k_index.shape[-1]
         # An index of `groups` means no expert. The last one takes such a token, and it counts for nothing.
-        experts, order = top_k_index.flatten().clamp(max=groups - 1).int().sort()
-        factors = top_k_weights.masked_fill(top_k_index >= groups, 0).reshape(-1, chosen)
-        every = torch.arange(groups + 1, device=experts.device, dtype=experts.dtype)
-        offsets = torch.searchsorted(experts, every, out_int32=True)
+        index = top_k_index.reshape(-1, chosen)
+        experts = index.clamp(0, groups - 1).long()
+        factors = top_k_weights.reshape(-1, chosen).where(experts == index, 0)
+        offsets, tokens, places = functional.route(experts, groups)
 
-        y = self._project(first, hidden_states.flatten(0, -2), offsets, order // chosen)
+        y = self._project(first, hidden_states.flatten(0, -2), offsets, tokens)
         y = self._original._apply_gate(self, y) if self.has_gate else self.act_fn(y)
         y = self._project(second, y, offsets, None)
         if getattr(self, "has_post_expert_norm", False):
-            y = self._original._apply_post_expert_norm(self, y, experts.long())
-
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
-        total = functional.mix(y, places.view(-1, chosen), factors)
+            by_row = torch.empty_like(tokens).scatter_(0, places.flatten(), experts.flatten())
+            y = self._original._apply_post_expert_norm(self, y, by_row)
+        total = functional.mix(y, places, factors)
         return total.to(hidden_states.dtype).view(*hidden_states.shape[:-1], y.shape[-1])
 
     def _project(self, name: str, x: Tensor, offsets: Tensor, rows: Tensor | None) -> Tensor:

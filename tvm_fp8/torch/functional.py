@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor, nn
 
+from ..ops import experts
 from ..ops import linear as plans
 from . import ops, sharing
 
@@ -31,6 +32,12 @@ def linear(
     return y
 
 
+def route(index: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
+    if is_unobserved(index, index, None):
+        return experts.route((index,), (groups,))  # type: ignore[no-any-return]
+    return ops.route(index, groups)  # type: ignore[no-any-return]
+
+
 def grouped_linear(
     x: Tensor,
     weight: Tensor,
@@ -48,7 +55,7 @@ def grouped_linear(
 def mix(rows: Tensor, places: Tensor, factors: Tensor) -> Tensor:
     """Our kernel is one pass over `rows`. torch's form takes three, unless it is compiled."""
     if is_unobserved(rows, factors, None):
-        return plans.mix((rows, places, factors))
+        return experts.mix((rows, places, factors))
     return (rows[places] * factors[..., None]).sum(1)
 
 

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ..kernels.gemm import BLOCK
+from ..ops import experts, weights
 from ..ops import linear as plans
-from ..ops import weights
 from ..ops.gemm import gemm as _gemm
-from ..ops.gemm import grouped_gemm
 from ..ops.operands import pitched
 from ..ops.quantize import MX, ROW
 from ..ops.quantize import dequantize as _dequantize
@@ -181,19 +180,9 @@ def run_grouped_linear(
     rows: Tensor | None,
     accumulate: str,
 ) -> Tensor:
-    """`x[rows]` by the weights (G, N, K). Rows are gathered once quantized, as half the bytes."""
-    plans.check_input(tuple(x.shape), dtype_name(x.dtype), weight.shape[2])
-    q, scale_q = _quantize(x, *activation_format(weight, scale))
-    if rows is not None:
-        words = torch.int64 if q.shape[1] % 8 == 0 else torch.uint8  # torch gathers an element a thread
-        q = q.view(words).index_select(0, rows).view(q.dtype)
-        if scale_q.itemsize == 1:
-            scale_q = scale_q.view(torch.uint8).index_select(0, rows).view(scale_q.dtype)
-        else:
-            scale_q = scale_q.T.index_select(1, rows).T  # the kernel reads them by columns
-    return grouped_gemm(
-        q, weight, scale_q, scale, offsets=offsets, bias=bias, out_dtype=x.dtype, accumulate=accumulate
-    )
+    dtype, block = activation_format(weight, scale)
+    arrays = x, weight, scale, bias, offsets, rows
+    return experts.grouped_linear(arrays, (dtype_name(dtype), block, accumulate))
 
 
 grouped_linear = torch.library.custom_op("tvm_fp8::_grouped_linear", run_grouped_linear, mutates_args=())
@@ -204,6 +193,20 @@ def _(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Any, offsets: Tensor, rows: Tensor | None, *_: object
 ) -> Tensor:
     return x.new_empty(((x if rows is None else rows).shape[0], weight.shape[1]))
+
+
+@torch.library.custom_op("tvm_fp8::_route", mutates_args=())
+def route(index: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
+    return experts.route((index,), (groups,))  # type: ignore[no-any-return]
+
+
+@route.register_fake
+def _(index: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        index.new_empty(groups + 1, dtype=torch.int32),
+        index.new_empty(index.numel()),
+        index.new_empty(index.shape),
+    )
 
 
 def activation_format(weight: Tensor, scale: Tensor) -> tuple[torch.dtype, tuple[int, int]]:
