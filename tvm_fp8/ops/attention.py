@@ -231,7 +231,7 @@ def attend(
         plan.launch(attention_for(Call(spec, tuple(x.shape for x in arrays), *sizes), plan.target), *arrays)
 
     seen = min(keys.most, (options.window or keys.most) + tokens)
-    count = heuristic.splits(batch * keys.heads, seen, plan.target) if packed else 1
+    count = heuristic.splits(batch * keys.heads, seen, spec.tiling.resident, plan.target) if packed else 1
     if packed and (count, tokens, size) != (1, 1, d):  # else the rows lie as the result's do
         parts, weights = (plan.empty((count, *x), "float32") for x in (form, form[:-1]))
         launch(spec.in_parts, *inputs, parts, weights)

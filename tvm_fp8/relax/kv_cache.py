@@ -112,7 +112,9 @@ class CachedAttention(KernelCalls):
 
         most = (static(table.ty.shape.values[1]) or form.pages) * form.page_size
         seen = min(most, (spec.window or math.inf) + int(tokens))
-        count = heuristic.splits((static(batch) or 1) * spec.kv_heads, int(seen), self.target)
+        count = heuristic.splits(
+            (static(batch) or 1) * spec.kv_heads, int(seen), spec.tiling.resident, self.target
+        )
         results = [relax.TensorType([count, *x], "float32") for x in (planes, planes[:-1])]
         parts = self._call(attention_func, (spec.in_parts,), rows, operands, results)
         merge = spec.heads, turns, int(d), spec.d, spec.out_dtype, False, self.on_gpu

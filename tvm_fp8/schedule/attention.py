@@ -5,6 +5,7 @@ from typing import Any
 
 from tvm.target import Target
 
+from ..codegen.tiles import budget
 from ..hardware.targets import Feature, architecture, multiprocessors
 from ..ir import ceil_div
 from ..tensor_intrin import wgmma
@@ -37,12 +38,14 @@ def tiling(d: int, rows: int, token_scales: bool, scored: bool, target: Target) 
     warpgroups = 1 if rows <= wgmma.M else 3 if d == 64 and rows >= many_rows else 2
     is_long = d == 64 and rows >= _MANY_ROWS and is_lean
     skew = warpgroups == 2 and d <= 128 and is_lean
-    # Beside the sums of 256 columns, the registers hold only narrow partial sums, and few scales.
-    keys = _MOST_KEYS if is_long else _KEYS // 2 if d > 128 and token_scales else _KEYS
+    # A lone warpgroup waits for each of its own steps, so a second block works meanwhile.
+    resident = 2 if warpgroups == 1 and d <= 128 else 1
+    # Beside that block, or the sums of 256 columns, the registers hold fewer scores or narrower partial sums.
+    keys = _MOST_KEYS if is_long else _KEYS // 2 if resident > 1 or (d > 128 and token_scales) else _KEYS
     width = 128 if d == 128 else 64
     queries, stage = 2 * warpgroups * wgmma.M * d, keys * (2 * d + ONES)  # the ones, or two scales
-    stages = min((arch.shared_memory - _RESERVED - queries) // stage, _MOST_STAGES)
-    return warpgroups, wgmma.M, keys, width, stages, skew
+    room = budget.room_for(resident, arch.shared_memory) - _RESERVED // resident - queries
+    return warpgroups, wgmma.M, keys, width, min(room // stage, _MOST_STAGES), skew, resident
 
 
 def ones(d: int, tokens: int, target: Target) -> int:
@@ -50,9 +53,9 @@ def ones(d: int, tokens: int, target: Target) -> int:
     return ONES if architecture(target).has(Feature.WGMMA) and d <= 128 and tokens > _KEYS else 0
 
 
-def splits(tiles: int, keys: int, target: Target) -> int:
+def splits(tiles: int, keys: int, resident: int, target: Target) -> int:
     """The fewest that keep most multiprocessors busy in the last round of tiles."""
-    units = multiprocessors(target) or _CPU_TASKS
+    units = (multiprocessors(target) or _CPU_TASKS) * resident
     counts = range(1, max(min(keys // (_FEWEST_STEPS * _KEYS), _MOST_SPLITS), 1) + 1)
     filled = {count: tiles * count / (ceil_div(tiles * count, units) * units) for count in counts}
     return next((count for count in counts if filled[count] >= _FILLED), max(counts, key=filled.__getitem__))

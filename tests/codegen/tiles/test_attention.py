@@ -41,7 +41,7 @@ SPECS = {
 def test_it_keeps_its_mmas_asynchronous_and_spills_nothing(name, tmp_path):
     binary = build(tir.as_module(kernel.attention_func(SPECS[name])), HOPPER).binary
     code = machine_code.instructions(binary.cubin, tmp_path)
-    (_, _, keys, width, _, skew), d = SPECS[name].tiling, SPECS[name].d
+    (_, _, keys, width, _, skew, _), d = SPECS[name].tiling, SPECS[name].d
     assert sum("QGMMA" in x for x in code) == (d // 32 + d // width * keys // 32) * (1 + skew)
     assert any("STG.E" in x for x in code) == SPECS[name].lse or SPECS[name].ragged  # else all leaves by TMA
     assert machine_code.overwritten_operands(code) == []

@@ -32,11 +32,11 @@ def f32(x: Expr) -> Expr:
 
 def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
     """`main` takes those of the `Buffers` that the spec needs, in their order."""
-    (GROUPS, ROWS, KEYS, WIDTH, STAGES, SKEW), D, PIECE = spec.tiling, spec.d, spec.piece
+    (GROUPS, ROWS, KEYS, WIDTH, STAGES, SKEW, RESIDENT), D, PIECE = spec.tiling, spec.d, spec.piece
     D_SUMS, SUMS = D + spec.ones, WIDTH + spec.ones  # ones go only with a WIDTH of D
     LAG = int(D > 2 * WIDTH and not spec.token_scales)  # whether a part is added under the next one's MMAs
     tiles = marked({marks.TILE: 1, marks.SNAKE: int(spec.causal)})
-    stages = marked({marks.STAGES: STAGES, marks.SKEW: int(SKEW)})
+    stages = marked({marks.STAGES: STAGES, marks.SKEW: int(SKEW), marks.RESIDENT: RESIDENT})
     x, warpgroups, mma = Buffers.of(spec), marked({marks.WARPGROUP: 1}), marked({marks.MMA: 1})
 
     # fmt: off

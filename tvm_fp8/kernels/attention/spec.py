@@ -20,6 +20,7 @@ class Tiling(NamedTuple):
     width: int  # the columns of V in one MMA
     stages: int
     skew: bool = False  # a step's softmax runs beside the previous step's second product
+    resident: int = 1  # the blocks that share a multiprocessor
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="no-untyped-def, valid-type, index"
 
+import math
 from typing import Any
 
 from tvm import tirx
@@ -16,6 +17,7 @@ from .spec import UNIT
 _THREADS = 128
 _RUN = 16  # the keys that `held_key` mixes
 _WORD = 4  # bytes
+_SPLITS = 16  # that a merge loads at once, so that it waits for memory once
 
 
 def transpose_func(
@@ -93,12 +95,20 @@ def merge_func(
             peak: T.float32 = -3e38  # finite, so that a row that saw no key computes no NaN
             total: T.float32 = 0.0
             value: T.float32 = 0.0
-            for split in range(splits):
-                peak = T.max(peak, part_lse[(split, *at)])
-            for split in range(splits):
-                weight: T.let = T.exp(part_lse[(split, *at)] - peak)
-                total += weight
-                value += weight * parts[(split, *at, c)]
+            for run in range(ceil_div(splits, _SPLITS)):
+                held = T.alloc_buffer((2, _SPLITS), scope="local")
+                for i in T.unroll(_SPLITS):
+                    split = T.meta_var(run * _SPLITS + i)
+                    held[0, i] = T.if_then_else(split < splits, part_lse[(split, *at)], -math.inf)
+                    held[1, i] = T.if_then_else(split < splits, parts[(split, *at, c)], 0.0)
+                before: T.float32 = peak
+                for i in T.unroll(_SPLITS):
+                    peak = T.max(peak, held[0, i])
+                total *= T.exp(before - peak)
+                value *= T.exp(before - peak)
+                for i in T.unroll(_SPLITS):
+                    total += T.exp(held[0, i] - peak)
+                    value += T.exp(held[0, i] - peak) * held[1, i]
             out[b, token, head, c] = T.Cast(dtype, T.Select(total == 0, 0.0, value / total))
             if lse:  # noqa: SIM102 (the parser decides this one)
                 if c == 0:
