@@ -129,7 +129,7 @@ def test_any_product_that_wgmma_has_is_exact(arch, name):
     a, b = (warp_kernels.extremes((n, K), x) for n, x in zip((M, N), dtypes, strict=False))
     inputs = [np.ascontiguousarray(x.T if "transposed" in options else x) for x in (a, b)]
     got = warp_kernels.on_gpu(tir.as_module(func), arch, inputs, (M, N), str(func.params[-1].dtype))
-    assert_equal(got, product(a, b))
+    assert_equal(got, product(a, b), str(func.params[-1].dtype))
 
 
 @pytest.mark.parametrize("name", MATMULS)
