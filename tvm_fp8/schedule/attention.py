@@ -16,9 +16,8 @@ _MOST_STAGES = 6
 _MANY_ROWS, _VERY_MANY_ROWS = 1024, 8192  # the larger a tile, the more of the last one is wasted
 _RESERVED = 20 * 1024  # bytes of shared memory: the slots of the stores, and barriers
 _PLAIN = (1, 16, 32, 64, 2)  # without tensor cores: all of a tile's buffers fit in 48 KB
-_FEWEST_STEPS = 2  # of a split
 _CPU_TASKS = 16  # not its cores, so that the bits are the same on every machine
-_MOST_SPLITS = 64
+_SPLITS = ((16, 256), (64, 1024))  # so many need so many keys each: the merge takes longer for more
 _FILLED = 0.85  # the share of the GPU that is worth no further split
 
 
@@ -37,7 +36,7 @@ def tiling(d: int, rows: int, token_scales: bool, scored: bool, target: Target) 
     many_rows = _VERY_MANY_ROWS if is_lean else _MANY_ROWS
     warpgroups = 1 if rows <= wgmma.M else 3 if d == 64 and rows >= many_rows else 2
     is_long = d == 64 and rows >= _MANY_ROWS and is_lean
-    skew = warpgroups == 2 and d <= 128 and is_lean
+    skew = warpgroups == 2 and d <= 128 and not token_scales
     # A lone warpgroup waits for each of its own steps, so a second block works meanwhile.
     resident = 2 if warpgroups == 1 and d <= 128 else 1
     # Beside that block, or the sums of 256 columns, the registers hold fewer scores or narrower partial sums.
@@ -56,6 +55,6 @@ def ones(d: int, tokens: int, target: Target) -> int:
 def splits(tiles: int, keys: int, resident: int, target: Target) -> int:
     """The fewest that keep most multiprocessors busy in the last round of tiles."""
     units = (multiprocessors(target) or _CPU_TASKS) * resident
-    counts = range(1, max(min(keys // (_FEWEST_STEPS * _KEYS), _MOST_SPLITS), 1) + 1)
+    counts = range(1, max(1, *(min(most, keys // each) for most, each in _SPLITS)) + 1)
     filled = {count: tiles * count / (ceil_div(tiles * count, units) * units) for count in counts}
     return next((count for count in counts if filled[count] >= _FILLED), max(counts, key=filled.__getitem__))

@@ -45,12 +45,13 @@ def test_it_keeps_its_mmas_asynchronous_and_spills_nothing(name, tmp_path):
     assert sum("QGMMA" in x for x in code) == (d // 32 + d // width * keys // 32) * (1 + skew)
     assert any("STG.E" in x for x in code) == SPECS[name].lse or SPECS[name].ragged  # else all leaves by TMA
     assert machine_code.overwritten_operands(code) == []
-    assert binary.spilled_bytes <= (64 if name == "wide_and_paged" else 0)  # beside 256 sums and the scales
+    # The scales of tokens crowd a thread that has 256 sums, or that shares the registers with another block.
+    assert binary.spilled_bytes <= {"wide_and_paged": 64, "decode": 16}.get(name, 0)
 
 
 def test_an_operand_made_of_other_threads_values_is_refused(monkeypatch):
     monkeypatch.setattr(kernel, "held_key", lambda j: j)
-    with pytest.raises(tvm_fp8.Error, match="a thread has only its own values of s"):
+    with pytest.raises(tvm_fp8.Error, match="a thread has only its own values of e"):
         tvm_fp8.compile(kernel.attention_func(SPECS["prefill"]), HOPPER)
 
 

@@ -8,6 +8,7 @@ from ...ir import Buffer, Load, Stmt, find, like, seq, statements, substitute, w
 from ..tiles import marks, ops
 from ..tiles.kernel import Kernel, redirect, registers, rewrite_loops, unrolled, with_body
 from ..tiles.step import touched, written
+from ..tiles.sums import accumulators
 from ..tiles.verify import require
 
 
@@ -16,9 +17,10 @@ def skew_k_loop(kernel: Kernel) -> Kernel:
 
     for k:                                   for k:
       mma(s, q, k); mma_wait(0)                mma(s, q, k); mma(part, p, v)
-      p = f(s)                          ->     mma_wait(1); s = f(s, rate, most)
-      mma(part, p, v); mma_wait(0)             mma_wait(0); sums = f(sums, shrink_kept, part)
-      sums = f(sums, shrink, part)             p = f(s); shrink_kept = f(shrink)
+      most = f(most, terms)             ->     mma_wait(1); most = f(most, terms)
+      e = f(s, rate, most); p = f(e)           mma_wait(0); sums = f(sums, shrink_kept, part)
+      mma(part, p, v); mma_wait(0)             e = f(s, rate, most); p = f(e)
+      sums = f(sums, shrink, part)             shrink_kept = f(shrink)
     """
     added: list[Buffer] = []
 
@@ -66,7 +68,10 @@ def _parts(loop: Any) -> tuple[list[Stmt], ...]:
     making = [at for at, step in enumerate(steps) if made.intersection(written(step))]
     rule = f'"{marks.SKEW}" needs two products, of which the second takes an operand made of the first'
     require(len(commits) == 2 and making and making[0] >= commits[0], (loop,), rule)
-    start, stop = making[0], making[-1] + 1
+    # The last use of the first product's sums makes other values, which need the second's registers.
+    sums = set(accumulators(steps[: commits[0]]))
+    last_use = max(at for at, step in enumerate(steps) if sums & touched(step))
+    start, stop = max(min(making[0], last_use), commits[0]), making[-1] + 1
     # A ring's cursor moves on with the half of the turn that waits on that ring.
     cursors = {x.source for wait in ops.Wait.within(steps[:stop]) for x in find(wait.parity, Load)}
     moves = [step for step in steps[commits[1] :] if cursors.intersection(written(step))]

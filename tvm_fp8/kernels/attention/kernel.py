@@ -98,30 +98,32 @@ def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
                         for i in mma(ROWS):
                             for j, c in T.grid(KEYS, D):
                                 s[i, j] += f32(q[w * ROWS + i, c]) * f32(k[j, c])
+                        e = T.alloc_buffer((ROWS, KEYS), scope="local")  # a skew lets no MMA run beside it
                         if spec.changes_scores:
                             for i, j in T.grid(ROWS, KEYS):
                                 score = T.meta_var(s[i, j] * scale[w, i] * t.of_token(scales, j, 0))
-                                s[i, j] = t.score(score, w * ROWS + i, key + j)
+                                e[i, j] = t.score(score, w * ROWS + i, key + j)
                         elif spec.token_scales:
                             for i, j in T.grid(ROWS, KEYS):
-                                s[i, j] *= t.of_token(scales, j, 0)
+                                e[i, j] = s[i, j] * t.of_token(scales, j, 0)
+                        z = T.meta_var(e if spec.changes_scores or spec.token_scales else s)  # the scores
                         if t.end(w * ROWS) < key + KEYS:  # few steps need a mask
                             for i in range(ROWS):
                                 edge[i] = t.end(w * ROWS + i) - key
                             for i, j in T.grid(ROWS, KEYS):
-                                s[i, j] = T.Select(j < edge[i], s[i, j], -math.inf)
+                                z[i, j] = T.Select(j < edge[i], z[i, j], -math.inf)
                         if t.begins_after(w * ROWS + ROWS - 1, key):
                             for i in range(ROWS):
                                 edge[i] = t.begin(w * ROWS + i) - key
                             for i, j in T.grid(ROWS, KEYS):
-                                s[i, j] = T.Select(j < edge[i], -math.inf, s[i, j])
+                                z[i, j] = T.Select(j < edge[i], -math.inf, z[i, j])
 
                         most = T.alloc_buffer((ROWS,), scope="local")
                         shrink = T.alloc_buffer((ROWS,), scope="local")  # what came before, by this
                         for i in range(ROWS):
                             most[i] = -math.inf
                         for i, j in T.grid(ROWS, KEYS):
-                            most[i] = T.max(most[i], s[i, j])
+                            most[i] = T.max(most[i], z[i, j])
                         for i in range(ROWS):
                             most[i] = T.max(most[i] * rate[w, i], peak[w, i])
                         for i in range(ROWS):
@@ -131,37 +133,40 @@ def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
                         for i in range(ROWS):
                             most[i] = HEADROOM - most[i]
                         for i, j in T.grid(ROWS, KEYS):
-                            s[i, j] = T.exp2(s[i, j] * rate[w, i] + most[i])
+                            e[i, j] = z[i, j] * rate[w, i] + most[i]
+                        for i, j in T.grid(ROWS, KEYS):
+                            e[i, j] = T.exp2(e[i, j])
                         for i in range(ROWS):
                             total[w, i] *= shrink[i]
                         if spec.ones == 0:
                             for i, j in T.grid(ROWS, KEYS):
-                                total[w, i] += s[i, j]
+                                total[w, i] += e[i, j]
                         if spec.token_scales:  # V's go into the probabilities, which are then scaled anew
                             hides = T.meta_var(t.hides_some(w * ROWS, ROWS, key))
                             if hides:  # a hidden key's scale may be NaN
                                 for i, j in T.grid(ROWS, KEYS):
-                                    s[i, j] = T.Select(s[i, j] == 0, 0.0, s[i, j] * t.of_token(scales, j, 1))
+                                    e[i, j] = T.Select(e[i, j] == 0, 0.0, e[i, j] * t.of_token(scales, j, 1))
                             if not hides:
                                 for i, j in T.grid(ROWS, KEYS):
-                                    s[i, j] *= t.of_token(scales, j, 1)
+                                    e[i, j] *= t.of_token(scales, j, 1)
+                        if spec.token_scales:
                             for i in range(ROWS):
                                 shrink[i] *= unit[w, i]
                             for i in range(ROWS):
                                 unit[w, i] = T.max(shrink[i], -1 / LOWEST)
                             for i, j in T.grid(ROWS, KEYS):
-                                unit[w, i] = T.max(unit[w, i], T.fabs(s[i, j]))
-                            for i in range(ROWS):
-                                most[i] = 2**HEADROOM / unit[w, i]
+                                unit[w, i] = T.max(unit[w, i], T.fabs(e[i, j]))
+                            for i in range(ROWS):  # a division would branch
+                                most[i] = 2**HEADROOM * T.rsqrt(unit[w, i]) * T.rsqrt(unit[w, i])
                             for i in range(ROWS):
                                 shrink[i] *= most[i] / 2**HEADROOM
                             for i, j in T.grid(ROWS, KEYS):
-                                s[i, j] *= most[i]
+                                e[i, j] *= most[i]
 
                         p = T.alloc_buffer((ROWS, KEYS), "float8_e4m3fn", scope="local")
                         part = T.alloc_buffer((1 + LAG, ROWS, SUMS), scope="local")
                         for i, j in T.grid(ROWS, KEYS):
-                            p[i, j] = T.Cast(p.dtype, s[i, held_key(j)])
+                            p[i, j] = T.Cast(p.dtype, e[i, held_key(j)])
 
                         @T.inline
                         def multiply(n):  # afresh: tensor cores would cut a long sum short

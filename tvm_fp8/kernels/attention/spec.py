@@ -19,7 +19,7 @@ class Tiling(NamedTuple):
     keys: int  # in a step
     width: int  # the columns of V in one MMA
     stages: int
-    skew: bool = False  # a step's softmax runs beside the previous step's second product
+    skew: bool = False  # a step's first product and the previous step's second are started together
     resident: int = 1  # the blocks that share a multiprocessor
 
 

@@ -12,6 +12,7 @@ from ...codegen.plain_tiles import launched
 from ...hardware.formats import FORMATS
 from ...ir import Buffer, Expr, Var, ceil_div, seq, substitute, uses, when
 from .addressing import first_unit, held_key, span
+from .kernel import LOG2_E
 from .spec import UNIT
 
 _THREADS = 128
@@ -90,25 +91,32 @@ def merge_func(
              whole_lse: T.Buffer((batch, heads, tokens), "float32")):
         for x in range(batch * tokens * heads * d):
             row, head, c = T.meta_var((x // (heads * d), x // d % heads, x % d))
-            b, token = T.meta_var((row // tokens, row % tokens))
-            at = T.meta_var((b, head // turns, token * turns + head % turns))
+            b: T.int64 = row // tokens
+            token: T.int64 = row - b * tokens
+            # Few warps run this, so its time is that of its instructions: one offset serves all loads.
+            at: T.int64 = (b * (heads // turns) + head // turns) * rows + token * turns + head % turns
+            count = T.meta_var(batch * (heads // turns) * rows)
+            weights = T.decl_buffer((splits * count,), "float32", data=part_lse.data)
+            values = T.decl_buffer((splits * count, padded), "float32", data=parts.data)
             peak: T.float32 = -3e38  # finite, so that a row that saw no key computes no NaN
             total: T.float32 = 0.0
             value: T.float32 = 0.0
             for run in range(ceil_div(splits, _SPLITS)):
                 held = T.alloc_buffer((2, _SPLITS), scope="local")
+                left: T.int32 = T.Cast("int32", splits - run * _SPLITS)
                 for i in T.unroll(_SPLITS):
-                    split = T.meta_var(run * _SPLITS + i)
-                    held[0, i] = T.if_then_else(split < splits, part_lse[(split, *at)], -math.inf)
-                    held[1, i] = T.if_then_else(split < splits, parts[(split, *at, c)], 0.0)
+                    held[0, i] = weights[at]
+                    held[1, i] = values[at, c]
+                    at += T.Select(i + 1 < left, count, T.int64(0))
                 before: T.float32 = peak
                 for i in T.unroll(_SPLITS):
+                    held[0, i] = T.Select(i < left, held[0, i], -math.inf)
                     peak = T.max(peak, held[0, i])
-                total *= T.exp(before - peak)
-                value *= T.exp(before - peak)
+                total *= T.exp2((before - peak) * LOG2_E)
+                value *= T.exp2((before - peak) * LOG2_E)
                 for i in T.unroll(_SPLITS):
-                    total += T.exp(held[0, i] - peak)
-                    value += T.exp(held[0, i] - peak) * held[1, i]
+                    total += T.exp2((held[0, i] - peak) * LOG2_E)
+                    value += T.exp2((held[0, i] - peak) * LOG2_E) * held[1, i]
             out[b, token, head, c] = T.Cast(dtype, T.Select(total == 0, 0.0, value / total))
             if lse:  # noqa: SIM102 (the parser decides this one)
                 if c == 0:
