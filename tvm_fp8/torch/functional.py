@@ -53,10 +53,9 @@ def grouped_linear(
 
 
 def mix(rows: Tensor, places: Tensor, factors: Tensor) -> Tensor:
-    """Our kernel is one pass over `rows`. torch's form takes three, unless it is compiled."""
     if is_unobserved(rows, factors, None):
         return experts.mix((rows, places, factors))
-    return (rows[places] * factors[..., None]).sum(1)
+    return ops.mix(rows, places, factors)
 
 
 def is_unobserved(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -87,6 +87,13 @@ def _grouped_linear(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
     return found | ({3: _of_biases(gradient, offsets)} if ctx.needs_input_grad[3] else {})
 
 
+def _mix(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
+    rows, places, factors = ctx.saved_tensors
+    each = (gradient[:, None] * factors[..., None]).to(rows.dtype).flatten(0, 1)
+    of_rows = torch.zeros_like(rows).index_add(0, places.flatten(), each)
+    return {0: of_rows, 2: (rows[places] * gradient[:, None]).sum(-1, dtype=factors.dtype)}
+
+
 def _narrow_linear(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
     offsets, form = ctx.saved_tensors[-1], ctx.options[0]
     found = {0: narrow_ops.backward(gradient, *ctx.saved_tensors, form)} if ctx.needs_input_grad[0] else {}
@@ -121,4 +128,5 @@ def register() -> None:
     _register(ops.product, _product, (1, 2))
     _register(ops.gated_mlp, _gated_mlp, tuple(range(7)))
     _register(ops.grouped_linear, _grouped_linear, (1, 2, 4, 5))
+    _register(ops.mix, _mix, (0, 1, 2))
     _register(narrow_ops.linear, _narrow_linear, (1, 2, 3, 4, 6))

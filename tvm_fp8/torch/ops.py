@@ -20,6 +20,10 @@ from ..ops.quantize import quantize as _quantize
 from ..runtime.arrays import dtype_name
 from . import sharing
 
+_ANY_STRIDES = (
+    torch.Tag.flexible_layout,
+)  # else inductor writes an input out anew for each op that takes it
+
 
 @torch.library.custom_op("tvm_fp8::gemm", mutates_args=())
 def gemm(
@@ -47,7 +51,7 @@ def _(
     return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=out_dtype)
 
 
-@torch.library.custom_op("tvm_fp8::quantize", mutates_args=())
+@torch.library.custom_op("tvm_fp8::quantize", mutates_args=(), tags=_ANY_STRIDES)
 def quantize(
     x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, block: Sequence[int] | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -117,7 +121,7 @@ def _(info: Any, axes: tuple[int | None, ...], x: Tensor, *rest: Any) -> tuple[T
     return torch.stack([linear(*one) for one in each]), 0
 
 
-@torch.library.custom_op("tvm_fp8::_product", mutates_args=())
+@torch.library.custom_op("tvm_fp8::_product", mutates_args=(), tags=_ANY_STRIDES)
 def product(
     x: Tensor,
     weight: Tensor,
@@ -207,6 +211,16 @@ def _(index: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
         index.new_empty(index.numel()),
         index.new_empty(index.shape),
     )
+
+
+@torch.library.custom_op("tvm_fp8::_mix", mutates_args=())
+def mix(rows: Tensor, places: Tensor, factors: Tensor) -> Tensor:
+    return experts.mix((rows, places, factors))  # type: ignore[no-any-return]
+
+
+@mix.register_fake
+def _(rows: Tensor, places: Tensor, factors: Tensor) -> Tensor:
+    return rows.new_empty((places.shape[0], rows.shape[1]))
 
 
 def activation_format(weight: Tensor, scale: Tensor) -> tuple[torch.dtype, tuple[int, int]]:
