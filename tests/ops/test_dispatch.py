@@ -12,7 +12,7 @@ from tvm_fp8.ops import dispatch
 from tvm_fp8.records import dispatch as planning
 from tvm_fp8.runtime import cache
 from tvm_fp8.schedule import hopper
-from tvm_fp8.schedule.buckets import STEPS, step
+from tvm_fp8.schedule.buckets import STEPS, half_step, step
 
 HOPPER = tvm_fp8.target("sm_90a")
 
@@ -25,16 +25,17 @@ def choice(spec, rows):
 def test_a_step_covers_its_rows_and_wastes_little():
     for rows in range(1, STEPS[-1] + 1):
         assert step(rows) in STEPS and rows <= step(rows) < max(rows + 16, rows * 17 / 16)
+        assert half_step(rows) in STEPS and rows <= half_step(rows) <= step(half_step(rows)) == step(rows)
 
 
 @pytest.mark.parametrize("mode", ["fast", "precise", "block"])
 def test_few_kernels_bring_every_m_near_its_own_best_config(mode):
     spec = spec_for(mode, 1, 4224, 14336)
     kernels = dispatch.all_kernels(spec, HOPPER)
-    assert len(kernels) <= 40
+    assert len(kernels) <= 48
     assert {dispatch.kernel_for(spec, rows, HOPPER) for rows in (0, *STEPS, 10**6)} == set(kernels)
     for rows in (130, 260, 1030, 2100):
-        matmul = recognize(gemm_func(replace(spec, expected_rows=step(rows))))
+        matmul = recognize(gemm_func(replace(spec, expected_rows=half_step(rows))))
         configs = choice(spec, rows).config, hopper.heuristic(matmul, HOPPER)
         ours, best = (hopper.estimate(matmul, config, HOPPER) for config in configs)
         assert ours <= 1.021 * best

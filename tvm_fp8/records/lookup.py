@@ -15,7 +15,7 @@ from ..errors import Error
 from ..ir import static
 from ..match.matmul import Matmul, recognize
 from ..match.refusal import slow_matmuls
-from ..schedule.buckets import bucket, step
+from ..schedule.buckets import bucket, half_step, step
 from ..schedule.default import FAMILIES, Fallback, family_for, prepared, schedule_function
 from ..schedule.family import Family
 from . import annotations, folders, shipped
@@ -179,7 +179,7 @@ def recorded_for_rows(
     Where M is symbolic, a record also serves the rest of its bucket, unless its tiles fit that M worse.
     """
     problem, symbolic = Problem.of(matmul, target), static(matmul.m) is None
-    counts = [step(rows) if symbolic else rows for rows in counts]
+    counts = [half_step(rows) if symbolic else rows for rows in counts]
     offers = []  # (source, the M that it was measured at, config)
     for source, records in known:
         if source == "shipped" and matmul.has_heavy_epilogue:  # those were chosen for light ones
@@ -203,7 +203,9 @@ def recorded_for_rows(
         sources = [source for source, _, _ in offers]
         for source, own, config in sorted(offers, key=lambda x: (sources.index(x[0]), abs(x[1] - rows))):
             near = symbolic and bucket(own) == bucket(rows)
-            if own == rows or (near and loss(config, rows) <= loss(config, own) * _DRIFT):
+            if own == (step(rows) if symbolic else rows) or (
+                near and loss(config, rows) <= loss(config, own) * _DRIFT
+            ):
                 return source, config
         guess = guesses[rows] if family.for_rows else family.heuristic(matmul.with_rows(rows), target)
         return "heuristic", guess

@@ -12,9 +12,18 @@ def bucket(rows: int) -> int:
 
 
 def step(rows: int) -> int:
-    """Fine: M rounded up to a multiple of 16, or by at most a sixteenth."""
-    unit = max(BUCKETS[0], (1 << (rows - 1).bit_length()) // (2 * _STEPS_A_DOUBLING))
+    """Fine: M rounded up to a multiple of 16, or by at most a sixteenth. A record names its M so."""
+    return _rounded(rows, 1)
+
+
+def half_step(rows: int) -> int:
+    """Finer, for the heuristic: tiles are multiples of 8 wide, and a few more rows can cost one of those."""
+    return step(rows) if rows <= BUCKETS[4] else _rounded(rows, 2)
+
+
+def _rounded(rows: int, parts: int) -> int:
+    unit = max(BUCKETS[0], (1 << (rows - 1).bit_length()) // (2 * _STEPS_A_DOUBLING)) // parts
     return min(max(-(-rows // unit), 1) * unit, _MOST_ROWS)
 
 
-STEPS = tuple(sorted({*map(step, range(BUCKETS[0], _MOST_ROWS + 1, BUCKETS[0]))}))
+STEPS = tuple(sorted({*map(half_step, range(8, _MOST_ROWS + 1, 8))}))
