@@ -11,7 +11,7 @@ from ..cuda.lanes import pure_ptx
 
 _EXP2 = "ex2.approx.ftz.f32"  # as `exp2f`, but what would be subnormal is zero
 _MOST_FOLDED = 1e4
-# erfc(t) is 2^p(t), within 8e-7 for any t >= 0. These are the factors of t, t^2 and so on in that minimax fit.
+# erfc(t) is 2^p(t), within 8e-7 for any t >= 0. These are that minimax fit's factors of t, t^2 and so on.
 _LOG_ERFC = (-1.62788901, -0.918509365, -0.148665629, 0.0295900422, -0.00294415777)
 _ERF = """__device__ __forceinline__ float fp8_erf(
     float x, float low, float high, float p0, float p1, float p2, float p3, float p4, float p5) {

@@ -44,11 +44,9 @@ def _lend(kernel: Kernel, ring: Ring, arrivals: dict[str, int], matrix: Buffer) 
     def fill(loads: list[ops.LoadTile]) -> list[Stmt]:
         size = sum(x.rows * x.columns for x in loads) * bits(matrix.dtype) // 8
         copies = [replace(x, to=staged[(ring.stage, *x.to.indices[1:])], barrier=ring.filled) for x in loads]
-        work = {role: [ops.Arrive(ring.filled)] * (count // WARP) for role, count in arrivals.items()}
-        return [
-            in_role(role, ring.wait_empty(), *steps, ring.advance())
-            for role, steps in {**work, LOAD: [ops.Expect(ring.filled, size), *copies]}.items()
-        ]
+        work: dict[str, list[Any]] = {x: [ops.Arrive(ring.filled)] * (n // WARP) for x, n in arrivals.items()}
+        work[LOAD] = [ops.Expect(ring.filled, size), *copies]
+        return [in_role(role, ring.wait_empty(), *steps, ring.advance()) for role, steps in work.items()]
 
     def around(before: list[Stmt], loop: Any, after: list[Stmt]) -> list[Any]:
         (copy,) = (x for x in before + after if role_of(x) == LOAD and matrix in set(written(x)))
