@@ -56,14 +56,18 @@ HALVES = {"a_dtype": "bfloat16", "b_dtype": "bfloat16"}
 OTHERS = {
     "bf16": HALVES,
     "fp8": {**HALVES, "scale_b": "row", "weight": WeightSpec(E4M3.dtype, 8, Layout.PAIRS)},
-    "mxfp4": {**HALVES, "weight": WeightSpec(E2M1.dtype, 4, Layout.PAIRS, 32, E8M0.dtype)},
+    "mxfp4": {**HALVES, "weight": WeightSpec(E2M1.dtype, 4, Layout.SPREAD_PAIRS, 32, E8M0.dtype)},
     "nvfp4": {
         **HALVES,
         "scale_b": "tensor",
-        "weight": WeightSpec(E2M1.dtype, 4, Layout.PAIRS, 16, E4M3.dtype),
+        "weight": WeightSpec(E2M1.dtype, 4, Layout.SPREAD_PAIRS, 16, E4M3.dtype),
     },
     "int4": {**HALVES, "weight": WeightSpec("int4", 4, Layout.PAIRS, 128, "float32")},
-    "mxfp4-fp8": {"scale_a": "row", "weight": WeightSpec(E2M1.dtype, 4, Layout.QUADS, 32, E8M0.dtype)},
+    "mxfp4-fp8": {
+        "scale_a": "row",
+        "scale_b": "row",
+        "weight": WeightSpec(E2M1.dtype, 4, Layout.INDEXED_QUADS, 32, E8M0.dtype),
+    },
     "int4-fp8": {"scale_a": "row", "weight": WeightSpec("int4", 4, Layout.QUADS, 128, "float32")},
     "mxfp8-mxfp8": {**HALVES, "weight": WeightSpec(E4M3.dtype, 8, Layout.PAIRS, 32, E8M0.dtype)},
 }

@@ -81,6 +81,26 @@ def test_every_code_and_every_scale_decodes_exactly(place, name):
         assert_equal(multiply(place, np.ones((1, 128), BF16), packed), values.sum(1)[None])
 
 
+@on_each_device
+@pytest.mark.memcheck
+@pytest.mark.parametrize("spread, folds", [(11, True), (12, False), (254, False)])
+def test_mx_scales_go_into_fp8_only_where_that_is_exact(place, spread, folds):
+    """Every code meets every scale of its row, whose least is any. One-hot activations pick them out."""
+    least = np.arange(0, 253 - min(spread, 12))[:, None]
+    codes = np.minimum(least + np.minimum(np.arange(14), spread), 252)
+    codes[:, -1] = np.where(least[:, 0] % 2, 0, 254)  # the scale of zeros may be anything
+    codes[7, -1] = 255 if spread == 254 else 0
+    q = np.resize(every_code(E2M1), (len(codes), 14 * 32 + 1))[:, :-1].copy()
+    q[:, -32:] = -0.0
+    scale = codes.astype("uint8").view(E8M0)
+    values = q.astype("float64") * scale.astype("float64").repeat(32, 1)
+    packed = tvm_fp8.pack_weight(put(place, q), place.put(scale), activations=E4M3)
+    assert packed.spec.folds(E4M3) == folds
+    assert_equal(place.get(tvm_fp8.dequantize(packed)), values)
+    a = np.eye(14 * 32).astype(E4M3)
+    assert_equal(multiply(place, a, packed), product(a, values))
+
+
 @pytest.mark.exhaustive
 @on_each_device
 @settings(max_examples=30)

@@ -8,11 +8,11 @@ from tvm import tirx
 
 from tests.support.blackwell_cases import BLACKWELL, CASES, SMALL, scheduled
 from tests.support.gemm_oracle import E4M3, assert_equal, poison, product, rounded
-from tests.support.simulated import CHECKS, Simulation, lowered, with_multiprocessors
+from tests.support.simulated import CHECKS, Simulation, lowered, with_multiprocessors, with_plain_sigmoids
 from tests.support.tile_cases import ROWS, problem, spec
 from tvm_fp8.codegen.sm100 import tcgen05
 from tvm_fp8.codegen.tiles import activations
-from tvm_fp8.ir import Call, find, op_name, rewrite, seq
+from tvm_fp8.ir import find, op_name, rewrite, seq
 
 pytestmark = pytest.mark.simulator
 
@@ -65,16 +65,11 @@ def test_every_code_of_nvfp4():
     assert_equal(out, product(*wide))
 
 
-def plain_sigmoid(call):
-    """The simulator takes no inline CUDA."""
-    return 1 / (1 + tirx.exp(-call.args[0])) if op_name(call).endswith(".sigmoid") else call
-
-
 @pytest.mark.parametrize("name", ["fp8", "nvfp4"])
 def test_a_gate_and_its_quantizer(monkeypatch, name):
     """Two accumulators share a slot of tensor memory, and each row's amax crosses lanes."""
 
-    monkeypatch.setattr(activations, "approximated", lambda body: rewrite(body, Call, plain_sigmoid))
+    monkeypatch.setattr(activations, "approximated", with_plain_sigmoids)
     gemm = replace(spec() if name == "fp8" else CASES[name][0], n=512, out_dtype=E4M3, swiglu=True, **ROWS)
     func = lowered(scheduled(gemm, replace(SMALL, n=128)).mod, with_multiprocessors(BLACKWELL, 2))
     inputs, sums = problem(gemm, 200)

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from tests.support import decode_cases
-from tests.support.gemm_oracle import E5M2, assert_equal, poison
-from tests.support.simulated import CHECKS, Simulation, lowered, with_multiprocessors
+from tests.support.gemm_oracle import E4M3, E5M2, assert_equal, poison
+from tests.support.simulated import CHECKS, Simulation, lowered, with_multiprocessors, with_plain_sigmoids
 from tests.support.tile_cases import BLOCKS, FAST, HOPPER, ROWS, problem, scheduled, spec
+from tvm_fp8.codegen.tiles import activations
 from tvm_fp8.schedule import TileConfig, schedule_matmul
 
 pytestmark = pytest.mark.simulator
@@ -70,6 +71,20 @@ def simulate_decode(name, checks=()):
 def test_a_decode_is_exact(name):
     case, out, _ = simulate_decode(name)
     assert_equal(out, case.expected, case.out_dtype)
+
+
+@pytest.mark.parametrize("check", [None, *CHECKS])
+@pytest.mark.parametrize("name", decode_cases.GATED)
+def test_a_gate_and_its_quantizer_follow_a_decode(monkeypatch, name, check):
+    monkeypatch.setattr(activations, "approximated", with_plain_sigmoids)
+    make, config = decode_cases.GATED[name]
+    (case, results, verify), target = make(), with_multiprocessors(HOPPER, config.cluster)
+    func = lowered(schedule_matmul(case.func, HOPPER, config).mod, target)
+    simulation = Simulation(func, [*case.inputs, *results])
+    scales, findings = simulation.run([check] if check else [])
+    assert [x for x in findings if not x.startswith("review uninitialized_read: shared")] == []
+    if not check:
+        verify(simulation.memory[func.params[-2]].view(E4M3).reshape(results[0].shape), scales)
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -8,7 +8,7 @@ import numpy as np
 from tvm import te, tirx
 
 import tvm_fp8
-from tests.support.gemm_oracle import E4M3, integers, product, scales, widened
+from tests.support.gemm_oracle import E4M3, integers, poison, product, scales, widened
 from tests.support.tile_cases import stored
 from tests.support.weights import E2M1, E8M0, weight
 from tvm_fp8.kernels.gemm import GemmSpec, gemm_func
@@ -27,14 +27,14 @@ class Case(NamedTuple):
     out_dtype: str = "float32"
 
 
-def packed(name, m=20, n=136, k=384, a_dtype=BF16, scale_a="none", out_dtype="float32", groups=0):
+def packed(name, m=20, n=136, k=384, a_dtype=BF16, scale_a="none", out_dtype="float32", groups=0, **fields):
     arrays, values = weight(name, (*([groups] if groups else []), n, k))
     w = tvm_fp8.pack_weight(*arrays, activations=a_dtype)
     *parts, coarse = w.arrays
     a, scale = integers((m, k), a_dtype), scales(scale_a, (m, k))
     kind = "none" if coarse is None else "tensor" if coarse.size == 1 else "row"
     spec = GemmSpec(
-        n, padded_k(k), a_dtype, a_dtype, out_dtype, scale_a, kind, expected_rows=m, weight=w.spec
+        n, padded_k(k), a_dtype, a_dtype, out_dtype, scale_a, kind, expected_rows=m, weight=w.spec, **fields
     )
     inputs = [
         a,
@@ -49,6 +49,21 @@ def packed(name, m=20, n=136, k=384, a_dtype=BF16, scale_a="none", out_dtype="fl
         rows = np.arange(m)[:, None]
         expected = np.select([(x <= rows) & (rows < y) for x, y in pairwise(ends)], [*expected], np.nan)
     return Case(gemm_func(spec), [x for x in inputs if x is not None], expected, out_dtype)
+
+
+def gated(name, m=21, k=384, **options):
+    """SwiGLU and its quantizer follow. Gives the case, the poisoned results, and what checks them."""
+    case = packed(name, m, 512, k, out_dtype=E4M3, swiglu=True, **options)
+    gate, up = np.split(case.expected, 2, axis=1)
+    expected = gate * (0.5 + 0.5 * np.tanh(gate / 2)) * up
+
+    def check(q, scales):
+        scale = scales.T[:m].repeat(128, 1)
+        assert np.isnan(scales[:, m:]).all()
+        np.testing.assert_allclose(scale[:, ::128], abs(expected).reshape(m, 2, 128).max(-1) / 448, rtol=1e-4)
+        np.testing.assert_allclose(q.astype("float64"), expected / scale, rtol=0.063, atol=2**-9)
+
+    return case, [poison((m, 256), E4M3), poison((2, m + -m % 4))], check
 
 
 def written(arrays, decode, values, m=20, dtype=BF16, weight_first=False):
@@ -138,4 +153,13 @@ CASES = {
     "tvms_fp4": (mxfp4, SMALL),
     "plain_fp8": (lambda: plain(E4M3), replace(SMALL, n=40)),
     "plain_int8": (lambda: plain("int8"), replace(SMALL, n=40)),
+}
+GATED = {
+    "nvfp4": (lambda: gated("nvfp4", k=896), replace(SMALL, stages=4)),
+    "split_k": (lambda: gated("int4", k=640), replace(SMALL, split_k=2)),
+    "by_fp8": (lambda: gated("mxfp4", m=70, a_dtype=E4M3, scale_a="row"), replace(SMALL, n=40, cluster=2)),
+    "one_warpgroup": (
+        lambda: gated("uint4_zeros"),
+        replace(SMALL, n=8, warpgroups=1, m_repeats=2, split_k=3),
+    ),
 }

@@ -11,6 +11,10 @@ _TYPES = {"bf16x2": "bfloat16", "f16x2": "float16", "e4m3x2": "float8_e4m3fn", "
 def evaluate(helper, operands):
     name, *words = helper.removeprefix(HELPER).split("_")
     rules = {"fma": _fma, "max": _max, "cvt": _cvt, "twice": _twice, "prmt": _prmt, "lop3": _lop3}
+    rules |= {
+        "and": lambda _, a, b: a & b,
+        "mov": lambda _, x: (x >> 16 * ("high" in words) & 0xFFFF) * 0x10001,
+    }
     return rules[name](words, *np.broadcast_arrays(*operands))
 
 

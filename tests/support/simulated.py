@@ -34,6 +34,13 @@ from tvm_fp8.tensor_intrin.ops import ENCODE_FP6_MAP
 CHECKS = ("racecheck", "synccheck")
 
 
+def with_plain_sigmoids(body):
+    """In place of `activations.approximated`, since the simulator takes no inline CUDA."""
+    return rewrite(
+        body, Call, lambda x: 1 / (1 + tirx.exp(-x.args[0])) if op_name(x).endswith(".sigmoid") else x
+    )
+
+
 def with_multiprocessors(target, count):
     """A small GPU, so that each block has several tiles."""
     return tvm.target.Target({**target.export(), "keys": ["cuda", "gpu", f"fp8-sms-{count}"]})
@@ -220,6 +227,10 @@ def _helpers_as_ptx(kernel):
                 each = [T.ptx[instruction](halves[at], *operands[at * count :][:count]) for at in range(2)]
                 before.extend([tirx.AllocBuffer(halves), *each])
                 return _u32(halves[0]) | _u32(halves[1]) << _u32(16)
+            if "_mov_" in call.args[0].value:  # one half, in both
+                return (operands[0] >> _u32(16 * ("high" in call.args[0].value)) & _u32(0xFFFF)) * _u32(
+                    0x10001
+                )
             instruction, places = re.search(r'asm\("(\S+) (.*?);"', source.value).groups()
             immediates = [int(x) for x in places.split(", ") if not x.startswith("%")]
             result = tirx.decl_buffer((1,), dtype_of(call), "y", scope="local", layout=None)

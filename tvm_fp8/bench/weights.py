@@ -43,6 +43,7 @@ _MODES = {
     "int4": (_INT4, None, "humming", _LAYERS),
     "mxfp4-fp8": (_MXFP4, ROW, "humming", _LAYERS),
     "int4-fp8": (_INT4, ROW, "humming", _LAYERS),
+    "mxfp4-fp8-fast": (_MXFP4, ROW, "humming", _LAYERS),
     "fp8-beside-bf16": (_FP8, None, "torch BF16", [shape for shape in _LAYERS if shape[0] == 4096]),
     "mxfp8-mxfp8": (_MXFP8, MX, "torch BF16", [(4096, 4096, 4096), (16, 14336, 4096)]),
 }
@@ -88,6 +89,7 @@ def operands_of(mode: str, m: int, n: int, k: int) -> _Operands:
 def setup(case: Case) -> Setup:
     (fmt, block, peer, _), (m, n, k) = _MODES[case.mode], case.shape
     sets: list[_Operands] = []
+    accumulate = "fast" if case.mode.endswith("-fast") else "precise"
 
     def operands() -> _Operands:
         sets.append(operands_of(case.mode, m, n, k))
@@ -104,7 +106,7 @@ def setup(case: Case) -> Setup:
     return Setup(
         operands=operands,
         expected=_Operands.product,
-        ours=Candidate(lambda x: gemm(x.a, x.packed, x.scale_a)),
+        ours=Candidate(lambda x: gemm(x.a, x.packed, x.scale_a, accumulate=accumulate)),
         peers={peer: peers[peer]},
         flops=2 * m * n * k,
         nbytes=int(n * k * fmt.bits / 8) + m * k * (1 if block else 2) + 2 * m * n,

@@ -20,7 +20,7 @@ def quantized_swiglu(inputs: list[te.Tensor], halves: te.Tensor, dtype: str, pit
     func = te.create_prim_func([*inputs, te.compute((rows, columns), swiglu, "gated")])
     *parameters, gated = func.params
     out = tirx.decl_buffer((rows, columns), dtype, "out")
-    scales = tirx.decl_buffer((blocks, ceil_div(rows, pitch) * pitch), "float32", "scales")
+    scales = tirx.decl_buffer((blocks, ceil_div(rows, pitch) * pitch), "float32", "out_scales")
     quantizer = Quantizer(ScalingSpec(int(columns), (1, BLOCK), "float32", dtype), (rows, blocks))
     scale = quantizer.scale(lambda i, block, within: gated[i, block * BLOCK + within])
 

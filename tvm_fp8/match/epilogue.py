@@ -33,7 +33,9 @@ class Epilogue:
         return [*self.elementwise, *filter(None, (self.gate, self.amax)), *self.followers]
 
 
-def recognize_epilogue(effects: Effects, first: Stage, total: Stage, only_elementwise: bool) -> Epilogue:
+def recognize_epilogue(
+    effects: Effects, first: Stage, total: Stage, is_decoded: bool, only_elementwise: bool
+) -> Epilogue:
     """`first` multiplies, and `total` ends the sum. The kernel runs in the place of `total`."""
     elementwise, upright = _elementwise(effects, first, total)
     last = elementwise[-1] if elementwise else total
@@ -45,6 +47,8 @@ def recognize_epilogue(effects: Effects, first: Stage, total: Stage, only_elemen
     gate = _gate(effects, last) if shares_a else None  # a stage has room for both parts of B alone
     source = gate or last
     amax, followers = _quantizer(effects, source) if len(source.output.shape) == 2 else (None, ())
+    if is_decoded and not amax:  # the tiles of a gate alone may overhang its halves
+        return plain
     whole = Epilogue(elementwise, int(last.output.shape[0]) if gate else 1, gate, amax, followers)
     members = [first, total, *whole.stages]
     for stage in whole.stages[len(elementwise) :]:

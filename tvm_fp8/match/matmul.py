@@ -36,6 +36,7 @@ from .epilogue import Epilogue, recognize_epilogue
 ACCUMULATE = "fp8.accumulate"  # function attribute: "precise" or "fast"
 EXPECTED_ROWS = "fp8.expected_rows"  # function attribute: the M to plan for, where M is symbolic
 EXPECTED_BATCH = "fp8.expected_batch"  # the same for a symbolic batch
+GATES_APART = "fp8.gates_apart"  # set by the scheduler: no gate joins a kernel that decodes
 UNSIGNED_SCALES = "fp8.unsigned_scales"  # if true, no block scale has its sign bit set
 PROMOTION = 128  # precise sums move to FP32 after this much of K
 
@@ -275,6 +276,7 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
     accumulate = str(func.attrs.get(ACCUMULATE, "precise"))
     if accumulate not in ("precise", "fast"):
         raise Error(f'the function attribute {ACCUMULATE} is {accumulate!r}: use "precise" or "fast"')
+    is_decoded = bool(decode_a or decode_b)
     return Matmul(
         product,
         total,
@@ -288,7 +290,7 @@ def _describe(func: tirx.PrimFunc, stages: list[Stage], product: Stage) -> Matmu
         accumulate,
         _expected(func, EXPECTED_ROWS, _or_unknown(product.extent(row))),
         _expected(func, EXPECTED_BATCH, prod(static(extent) or 1 for extent in batch)),
-        recognize_epilogue(effects, product, total, only_elementwise=bool(decode_a or decode_b)),
+        recognize_epilogue(effects, product, total, is_decoded, is_decoded and GATES_APART in func.attrs),
         None if total is product else effects.inlined(summand(total)),
         bool(_expected(func, UNSIGNED_SCALES, False)),
     )

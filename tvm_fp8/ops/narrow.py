@@ -95,6 +95,8 @@ def unsigned(plan: Plan, blocks: Array) -> Array:
 
 def takes_fp8(spec: WeightSpec, activations: str) -> bool:
     """Whether FP8 holds its values, so that these activations need not be widened."""
+    if spec.scale == E8M0.dtype and activations in OCP:  # scaling the sum of each MMA is slower than widening
+        return spec.folds(E4M3.dtype)
     return activations in (*OCP, *FNUZ) and bits(spec.dtype) == 4 and spec.group >= _FEWEST_FOR_FP8
 
 

@@ -13,7 +13,7 @@ from ..hardware import targets
 from ..hardware.formats import E2M1, E8M0
 from ..hardware.targets import Feature
 from ..ir import bits
-from ..kernels.weights import Layout, pack_func
+from ..kernels.weights import FOLDED_SCALES, Layout, extremes_func, pack_func, rebase_func
 from ..runtime.arrays import Array, dtype_name
 from ..runtime.cache import Kernel
 from . import narrow, operands, parts
@@ -41,7 +41,10 @@ def pack_weight(
     if activations not in (*HALVES, *OCP, *FNUZ):
         raise Error(f"`activations` is {activations}, but must be one of {', '.join((*HALVES, *OCP, *FNUZ))}")
     name = None if target is None else targets.architecture(targets.target(target)).name
-    spec, shape, *arrays = parts.call(_pack, (q, scale, zero), (activations, name, *_integers(q, zero)))
+    options = name, *_integers(q, zero)
+    spec, shape, *arrays = parts.call(_pack, (q, scale, zero), (activations, *options))
+    if spec and spec.layout is Layout.INDEXED_QUADS and _extremes(arrays.pop())[1] >= len(FOLDED_SCALES):
+        spec, shape, *arrays = parts.call(_pack, (q, scale, zero), ("bfloat16", *options))
     return PackedWeight(shape, spec, tuple(arrays) if spec else (q, *(arrays or [scale])))
 
 
@@ -56,7 +59,7 @@ def _pack(
     dtype: str | None,
     reach: float,
 ) -> tuple[Any, ...]:
-    """`dtype` and `reach` are those of `_integers`."""
+    """`dtype` and `reach` are those of `_integers`. `INDEXED_QUADS` adds the spread of rows' scales."""
     if not isinstance(q, Array) or q.ndim not in (2, 3):
         raise Error(
             f"`q` is {q if isinstance(q, PackedWeight) else q.shape}: pass an (N, K) or (G, N, K) array"
@@ -79,13 +82,29 @@ def _pack(
     rows = narrow.in_rows(plan, q, scale, zero)
     (words, *groups, coarse), (*lead, n, k) = rows.arrays, q.shape
     assert rows.spec
-    in_fp8 = narrow.takes_fp8(rows.spec, activations) and reach <= _EXACT_IN_FP8
-    spec = replace(rows.spec, bits=bits(rows.spec.dtype), layout=Layout.QUADS if in_fp8 else Layout.PAIRS)
+    is_fp4 = q.dtype == E2M1.dtype
+    if is_fp4 and rows.spec.scale == E8M0.dtype and activations in OCP and q.size:
+        layout = Layout.INDEXED_QUADS
+    elif narrow.takes_fp8(rows.spec, activations) and reach <= _EXACT_IN_FP8:
+        layout = Layout.QUADS
+    else:
+        layout = Layout.SPREAD_PAIRS if is_fp4 and activations != "float16" else Layout.PAIRS
+    spec = replace(rows.spec, bits=bits(rows.spec.dtype), layout=layout)
     packed = plan.empty((*lead, *spec.words_shape(n, padded_k(k))), "uint32", "words")
+
+    def launch(define: Any, specs: tuple[Any, ...], *arrays: Array) -> None:
+        batched = [x.view((math.prod(lead), *x.shape[len(lead) :])) for x in arrays]
+        plan.launch(Kernel(define, (*specs, n, padded_k(k))), *batched)
+
     if packed.size:
-        batched = [x.view((math.prod(lead), *x.shape[len(lead) :])) for x in (words, packed)]
-        plan.launch(Kernel(pack_func, (rows.spec, spec, n, padded_k(k))), *batched)
-    return spec, q.shape, packed, *groups, coarse and _own(plan, coarse)
+        launch(pack_func, (rows.spec, spec), words, packed)
+    if layout is not Layout.INDEXED_QUADS:
+        return spec, q.shape, packed, *groups, coarse and _own(plan, coarse)
+    top, spread, rest = (plan.empty((*lead, n), x, "scale") for x in ("int32", "int32", "float32"))
+    folded = plan.empty(groups[0].shape, "uint32", "scale")
+    launch(extremes_func, (rows.spec,), words, groups[0], top, spread)
+    launch(rebase_func, (spec,), groups[0], top, folded, rest)
+    return spec, q.shape, packed, folded, None, rest, spread
 
 
 def _own(plan: Plan, scale: Array) -> Array:

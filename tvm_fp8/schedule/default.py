@@ -16,7 +16,7 @@ from ..codegen import build
 from ..errors import Error, summary
 from ..legalize.values import formats_in
 from ..match import untangle
-from ..match.matmul import Matmul
+from ..match.matmul import GATES_APART, Matmul
 from ..match.normalize import normalize
 from ..match.parts import Part, in_sections, parts_of, with_parts
 from ..match.refusal import slow_matmuls
@@ -99,7 +99,10 @@ def schedule_function(
     func = prepared(func, target)
     if target.kind.name != "llvm" and not func.attrs.get("tirx.is_scheduled"):
         func = as_written.in_blocks(func)
-    parts = [part for part in parts_of(func) if family_for(part.matmul, target)]
+    parts = parts_of(func)
+    if any(hopper.is_slowed_by_gate(part.matmul, target) for part in parts):
+        parts = parts_of(func := func.with_attr(GATES_APART, True))
+    parts = [part for part in parts if family_for(part.matmul, target)]
     outcomes = [_schedule_part(part, target, FAMILIES, choose) for part in parts]
     if any(x.family is warp_family.FAMILY for x in outcomes):  # a function is lowered by one route
         reason = "another matmul of its function needs a warp-level schedule: give each a function of its own"

@@ -19,7 +19,6 @@ from ..match.decode import SPAN
 from ..match.matmul import PROMOTION, Matmul
 from ..tensor_intrin import wgmma
 from ..tensor_intrin.instruction import MatrixInstruction
-from ..tensor_intrin.warp import OCP
 from . import hopper_cost, tile_config, tiles
 from .family import Family, stacked
 from .tile_config import TileConfig, footprint, k_tile, promotes, repacked
@@ -41,7 +40,7 @@ _MOST_SPLIT_BLOCKS = 2  # for each multiprocessor
 _MOST_SWAPPED_ROWS = 4096  # beyond, any tile divides M well enough
 _FEW_ROWS = 256  # up to here, reading B is what takes the time
 _PREFETCH = 4
-_MOST_WARP_ROWS = 16
+_MOST_GATED_ROWS = 32  # as measured: with more, a second kernel costs less
 _MOST_SCATTERED = 64  # columns of a swapped tile that is stored value by value
 _NARROWEST_TRANSPOSED = 32
 
@@ -52,14 +51,19 @@ def accepts(matmul: Matmul, target: Target) -> bool:
         and (row := hopper_cost.find_row(matmul)) is not None
         and dtype_of(matmul.product.store.value) == row.d.dtype
         and (matmul.scale_block in (None, PROMOTION) or _has_small_blocks(matmul, row))
-        and not (matmul.decoded and (matmul.epilogue.gate or matmul.epilogue.amax or _suits_warps(matmul)))
+        and not (matmul.decoded and _hinders_decode(matmul))
     )
 
 
-def _suits_warps(matmul: Matmul) -> bool:
-    """Up to the rows of one mma.sync, that instruction reads a plain FP8 weight well enough."""
-    weight = matmul.decoded
-    return bool(weight and not weight.decode and weight.dtype in OCP and matmul.rows <= _MOST_WARP_ROWS)
+def _hinders_decode(matmul: Matmul) -> bool:
+    """A decoded B gives the tile's rows, which a gate can only share with a quantizer."""
+    return matmul.decoded is matmul.a if matmul.epilogue.amax else bool(matmul.epilogue.gate)
+
+
+def is_slowed_by_gate(matmul: Matmul, target: Target) -> bool:
+    """Beside a decode, a gate halves the rows that share it, and each thread scales a quarter of them."""
+    is_gated = matmul.decoded and matmul.epilogue.amax
+    return bool(is_gated and matmul.rows > _MOST_GATED_ROWS and accepts(matmul, target))
 
 
 def _has_small_blocks(matmul: Matmul, row: MatrixInstruction) -> bool:
@@ -154,7 +158,10 @@ def tilings(matmul: Matmul, target: Target) -> Iterator[tuple[TileConfig, Any]]:
                 yield replace(config, stages=most), suits
             # With half of the memory, the next kernel's blocks can start beside these.
             half = staged.most_stages(budget.room_for(2, room)) if hopper_cost.is_light(matmul, config) else 0
-            if max(_FEWEST_HALVED, tile.stages) <= half < most and (few := suits & (matmul.rows <= _FEW_ROWS)).any():
+            if (
+                max(_FEWEST_HALVED, tile.stages) <= half < most
+                and (few := suits & (matmul.rows <= _FEW_ROWS)).any()
+            ):
                 yield replace(config, stages=half), few
         yield from _sharing(matmul, tile, useful, target)
 

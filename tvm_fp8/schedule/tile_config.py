@@ -8,6 +8,7 @@ from ..codegen.layouts.shared import LINE
 from ..codegen.tiles.budget import Footprint
 from ..codegen.tiles.copies import piece_rows
 from ..codegen.tiles.kernel import COLUMN_GROUP, MOST_CLUSTER, WARP
+from ..codegen.tiles.panels import WARP_ROWS
 from ..ir import Expr, Load, ceil_div, dtype_of, static, unpacked_size, zero_filled
 from ..match.decode import SPAN
 from ..match.epilogue import QUANTIZER_BLOCK
@@ -94,6 +95,13 @@ def why_unfit(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> str
         return "`n_repeats` goes with neither swap, split-K nor a fused quantizer"
     if config.ping_pong and (config.warpgroups > 1 or config.split_k > 1 or promotes(matmul, row)):
         return "`ping_pong` needs warpgroups=1, no split-K, no block scales, and for FP8 fast accumulation"
+    if matmul.epilogue.amax and decodes(row):
+        fits = config.rows(row.shape.m) == QUANTIZER_BLOCK and not config.transpose_stores
+        return (
+            None
+            if fits
+            else f"a quantizer after a decode needs {QUANTIZER_BLOCK} rows, and no `transpose_stores`"
+        )
     if matmul.epilogue.gate and config.split_k > 1:
         return "a gate cannot follow split-K"
     if matmul.epilogue.amax and (config.n != QUANTIZER_BLOCK or config.swap or config.split_k > 1):
@@ -193,7 +201,9 @@ def footprint(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> Foo
     extents = (config.columns, rows) if config.swap else (rows, config.columns)
     lengths = {None: 1, 0: extents[0], 1: extents[1] * matmul.parts}
     streams = matmul.decode.streams if matmul.decode and decodes(row) else ()
-    each_stage, each_tile, for_epilogue = [rows * size for size in streams], [], []
+    each_stage, each_tile, for_epilogue = [rows * size * matmul.parts for size in streams], [], []
+    if streams and matmul.epilogue.amax:
+        for_epilogue.append(rows // WARP_ROWS * config.n * 4)
     for vector in matmul.vectors:
         length = lengths[vector.axis]
         if not vector.each_block:
@@ -207,7 +217,9 @@ def footprint(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> Foo
             blocks = blocks_a_tile(matmul, row) if streams else 1  # tcgen05 counts its own
             each_stage += [length * vector.itemsize + (_SHIFT if matmul.grouped else 0)] * blocks
     # Rows of the operands that lie in registers, or in the other block of a pair.
-    elsewhere = rows if streams else config.columns * matmul.parts // 2 if row.blocks > 1 else 0
+    elsewhere = (
+        rows * matmul.parts if streams else config.columns * matmul.parts // 2 if row.blocks > 1 else 0
+    )
     storing = (config.warpgroups + config.ping_pong) * row.d.layout.threads // WARP
     return Footprint(
         row,
@@ -219,6 +231,8 @@ def footprint(matmul: Matmul, config: TileConfig, row: MatrixInstruction) -> Foo
         matrices=[
             rows * config.columns * size for size in matmul.matrices if config.preload and not config.borrow
         ],
-        inbox=rows * config.n // owners(config) * config.split_k * 4 if config.split_k > 1 else 0,
+        inbox=matmul.parts * rows * config.n // owners(config) * config.split_k * 4
+        if config.split_k > 1
+        else 0,
         storing_warps=storing if config.swap == matmul.transposed or config.transpose_stores else 0,
     )

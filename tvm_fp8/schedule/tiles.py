@@ -14,7 +14,7 @@ from tvm import s_tir, tirx
 from ..codegen.tiles import marks
 from ..errors import Error
 from ..hardware.targets import Feature
-from ..ir import Load, Var, find, itemsize, static, uses
+from ..ir import Load, Var, dtype_of, find, itemsize, static, substitute, uses
 from ..match.decode import streams
 from ..match.matmul import Matmul, Operand
 from ..tensor_intrin.asynchronous import SHARED, intrin_name
@@ -35,6 +35,7 @@ from .tile_config import (
 )
 
 _DECODED_STEPS = 2  # instructions along K whose operands are decoded together, while the previous ones run
+_NARROW = 16  # columns
 
 
 def apply(
@@ -147,7 +148,9 @@ class _Scheduler:
     def attach_epilogue(self) -> None:
         sch, config = self.sch, self.config
         self.finisher, self.width = self.rank, config.n
-        if config.split_k > 1:
+        if config.split_k > 1 and self.matmul.epilogue.gate:
+            self.merge_finishers()
+        elif config.split_k > 1:
             sch.reverse_compute_at(self.total, self.tiles[-1], preserve_unit_loops=True)
             parts, *_, i, j = sch.get_loops(self.total)[-len(self.matmul.batch) - 3 :]
             i, j = self.oriented(i, j)
@@ -157,9 +160,9 @@ class _Scheduler:
             sch.reorder(self.finisher, warpgroup, repeat, parts, i, j)
             self.parts = parts
             self.marks += [(self.finisher, marks.CLUSTER, 1), (warpgroup, marks.WARPGROUP, 1)]
-        if self.matmul.epilogue.gate:
+        elif self.matmul.epilogue.gate:
             self.merge_gate()
-        else:
+        if not self.matmul.epilogue.gate:
             if (
                 config.swap
             ):  # reordering its loops afterwards fails: a symbolic M makes its bindings non-affine
@@ -175,22 +178,45 @@ class _Scheduler:
         i, j = sch.get_loops(self.out)
         tiles, (rank,), rows, columns = self.split_into_tiles(i, j, [prod(self.row_factors)])
         sch.reorder(*tiles, rank, *rows, columns)
-        self.rank = sch.merge(self.rank, rank)
+        self.finisher = self.rank = sch.merge(self.rank, rank)
         self.tiles = list(sch.get_loops(self.out)[:2])
+
+    def merge_finishers(self) -> None:
+        """Likewise after split-K, where each block finishes its own columns of both halves."""
+        sch, count, finishers = self.sch, owners(self.config), []
+        self.width = self.config.n // count
+        for block in (self.total, self.out):
+            loops = list(sch.get_loops(block))
+            half, i, j, ranks = loops if block is self.total else (None, *loops, None)
+            tiles, _, rows, columns = self.split_into_tiles(
+                i, j, self.row_factors if half else [prod(self.row_factors)]
+            )
+            finisher, columns = sch.split(columns, [count, self.width])
+            sch.reorder(*tiles, finisher, *rows[:-1], *([half, ranks] if half else []), rows[-1], columns)
+            finishers.append(finisher)
+            if half:
+                self.parts = ranks
+                self.marks.append((rows[0], marks.WARPGROUP, 1))
+        self.finisher = sch.merge(*finishers)
+        sch.merge(self.tiles[-1], sch.get_loops(self.out)[1])
+        *self.tiles, self.finisher = sch.get_loops(self.out)[:3]
+        self.marks.append((self.finisher, marks.CLUSTER, 1))
 
     def attach_quantizer(self) -> None:
         """A tile is one block wide, so its values wait in registers for their row's amax."""
         sch, self.results = self.sch, []
         if not self.amax:
             return
-        sch.reverse_compute_at(self.amax, self.rank, preserve_unit_loops=True)
+        sch.reverse_compute_at(self.amax, self.finisher, preserve_unit_loops=True)
         for block, stage in self.followers:
             if any(other.loads(stage.output) for _, other in self.followers):
                 sch.compute_inline(block)
             else:
                 self.results.append((block, bool(stage.loads(sch.get(self.out).writes[0].source))))
-        for block, _ in self.results:
-            sch.reverse_compute_at(block, self.rank, preserve_unit_loops=True)
+        for block, each_column in self.results:
+            if self.config.swap and each_column:
+                sch.reorder_block_iter_var(block, [1, 0])
+            sch.reverse_compute_at(block, self.finisher, preserve_unit_loops=True)
         for block in (self.out, self.amax):
             sch.set_scope(block, 0, "local")
 
@@ -216,20 +242,40 @@ class _Scheduler:
         block = stages.k_major_copy(sch, self.product, operand.read_index, "local")
         if operand.decode:
             stages.inline_maps(sch, block)
-        together = min(_DECODED_STEPS, int(sch.get(self.k_steps).extent))
+        steps = int(sch.get(self.k_steps).extent)
+        # As measured: twice as many where the MMAs are very short, or are all waited for after that many.
+        doubled = self.config.n <= _NARROW or (self.matmul.scale_block and steps == 2 * _DECODED_STEPS)
+        together = min(_DECODED_STEPS * (2 if doubled else 1), steps)
         self.k_steps, _ = sch.split(self.k_steps, [None, together])
         sch.compute_at(block, self.k_steps, preserve_unit_loops=True)
         node = sch.get(block)
         (store,) = find(node.body, tirx.BufferStore)
         read = streams(store.value, store.indices[-2])
-        copies = [
-            sch.cache_read(block, at, self.shared) for at, x in enumerate(node.reads) if x.source in read
-        ]
+        copies = []
+        for at, region in enumerate(node.reads):
+            if region.source in read:
+                copies.append(sch.cache_read(block, at, self.shared))
+                if self.matmul.epilogue.gate:
+                    self.part_first(copies[-1], read[region.source][0].indices, store.indices[0])
         *_, rows, k = sch.get_loops(block)
         step, k = sch.split(k, [None, self.row.shape.k])
         sch.reorder(step, rows, k)
         self.marks += [(loop, marks.FRAGMENT, 1) for loop in (rows, k)]
         return [(copy, self.attach_copy(copy, self.k_tiles)) for copy in copies]
+
+    def part_first(self, copy: Block, indices: Any, part: Var) -> None:
+        """Gives a gate's halves an axis of their own, so that the rows between them are not copied."""
+        simplify = tvm.sym.Analyzer().simplify
+        for axis, index in enumerate(indices):
+            if step := static(simplify(substitute(index, {part: part + 1}) - index)):
+                at = [tirx.Var(x.var.name, dtype_of(x.var)) for x in self.sch.get(copy).iter_vars]
+                halved = tirx.IndexMap(
+                    at, [at[axis] // step, *at[:axis], at[axis] % step, *at[axis + 1 :]], None
+                )
+                if step > 1:
+                    self.sch.transform_block_layout(copy, halved)
+                    self.sch.transform_layout(copy, ("write", 0), halved)
+                    return
 
     def stage_scales(self) -> None:
         """A scale for each row travels with its K tile. Coarser ones are few, and are fetched once a tile."""
@@ -277,7 +323,13 @@ class _Scheduler:
         rows = self.mark_tile(*sch.get_loops(self.out)[-2:])
         if self.config.transpose_stores:
             self.marks.append((rows, marks.TRANSPOSE, 1))
-        if self.amax:
+        if self.amax and self.config.swap:
+            columns, block, rows = sch.get_loops(self.amax)[-3:]
+            sch.reorder(block, columns)
+            self.mark_columns(sch.decompose_reduction(self.amax, columns))
+            sch.reorder(rows, columns)
+            self.mark_tile(rows, columns)
+        elif self.amax:
             rows, block, columns = sch.get_loops(self.amax)[-3:]
             sch.reorder(block, rows)
             rows = self.mark_tile(rows, columns)
@@ -288,7 +340,10 @@ class _Scheduler:
             rows, columns = sch.get_loops(block)[-2:]
             if not each_column:
                 sch.reorder(columns, rows)
-            self.mark_tile(rows, *([columns] if each_column else []))
+            if self.config.swap and not each_column:
+                self.mark_columns(block)
+            else:
+                self.mark_tile(rows, *([columns] if each_column else []))
         self.marks += [(loop, marks.TILE, 1) for loop in self.tiles]
         self.marks += [(self.tiles[-2], marks.BAND, self.config.band), (self.rank, marks.CLUSTER, 1)]
         for loop, mark, value in self.marks:
@@ -299,6 +354,9 @@ class _Scheduler:
         warpgroup, _, rows = self.sch.split(rows, self.row_factors)
         self.marks += [(warpgroup, marks.WARPGROUP, 1), *[(x, marks.FRAGMENT, 1) for x in (rows, *columns)]]
         return rows
+
+    def mark_columns(self, block: Block) -> None:
+        self.marks += [(self.sch.get_loops(block)[-1], x, 1) for x in (marks.FRAGMENT, marks.COLUMNS)]
 
     def mark_fragment(self, block: Block, oriented: bool = False) -> None:
         loops = self.sch.get_loops(block)[-2:]

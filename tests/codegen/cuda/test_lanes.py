@@ -64,6 +64,11 @@ def scale(dtype):
     return narrow(dtype, 8, OTHER)
 
 
+def looked_up(index, more, low=OTHER):
+    table = (OTHER * 77).astype("uint64") << 32 | low.astype("uint64")
+    return from_bits("int8", (table >> (index << 3).astype("uint64")).astype("uint8") | more.astype("uint8"))
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("wide", [BF16, F16])
 @pytest.mark.parametrize(
@@ -79,7 +84,7 @@ DECODES = {
     "fp4_by_thread": (lambda at: narrow(E2M1, 8 * QUAD + 4 - 4 * at).astype(F16), ["fma"]),
     "mxfp4": (
         lambda at: narrow(E2M1, 16 * at).astype(BF16) * scale("float8_e8m0fnu").astype(BF16),
-        ["fma", "max", "max", "fma", "prmt", "fma"],
+        ["fma", "max", "max", "fma", "mov", "fma"],
     ),
     "nvfp4": (
         lambda at: narrow(E2M1, 16 * at).astype(BF16) * (scale(E4M3).astype(BF16) * tirx.const(2**-7, BF16)),
@@ -100,7 +105,7 @@ DECODES = {
     ),
     "nvfp4_through_float32": (
         lambda at: (narrow(E2M1, 4 * at).astype("float32") * scale(E4M3).astype("float32")).astype(F16),
-        ["fma", "cvt", "prmt", "fma"],
+        ["fma", "cvt", "mov", "fma"],
     ),
     "e8m0_is_beyond_float16": (
         lambda at: (narrow(E2M1, at).astype("float32") * scale("float8_e8m0fnu").astype("float32")).astype(
@@ -108,6 +113,9 @@ DECODES = {
         ),
         ["cvt"],
     ),
+    "a_table_of_eight": (lambda at: looked_up(field(16 + 4 * at, 3), field(8 * at, 1) << 7), ["and", "prmt"]),
+    "a_table_by_scattered_indices": (lambda at: looked_up(field(5 * at, 3), field(at, 2)), ["prmt"]),
+    "a_table_of_each_value": (lambda at: looked_up(field(4 * at, 3), field(at, 2), OTHER >> at), []),
     "zero_point": (lambda at: field(16 * at, 4).astype(F16) - field(0, 4, OTHER).astype(F16), None),
     "int8": (lambda at: field(8 * at, 8).astype("int8").astype(F16), ["cvt"]),
     "uint8": (lambda at: field(8 * at, 8).astype("uint8").astype(F16), ["lop3", "fma"]),

@@ -9,16 +9,16 @@ from hypothesis import strategies as st
 
 import tvm_fp8
 from tests.support import machine_code
-from tests.support.decode_cases import BF16, CASES, SMALL, by_table, packed
+from tests.support.decode_cases import BF16, CASES, GATED, SMALL, by_table, gated, packed
 from tests.support.gemm_oracle import E4M3, assert_equal
-from tests.support.tile_cases import HOPPER, run, spec
+from tests.support.tile_cases import HOPPER, run, spec, tensor
 from tests.support.weights import FORMATS
 from tvm_fp8 import tir
 from tvm_fp8.codegen.build import build
 from tvm_fp8.hardware.targets import Feature
 from tvm_fp8.kernels.gemm import gemm_func
 from tvm_fp8.match.matmul import recognize
-from tvm_fp8.schedule import TileConfig, WarpConfig, hopper, schedule_matmul
+from tvm_fp8.schedule import TileConfig, hopper, schedule_matmul
 
 FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S+ \{[^}]*\}, \{")
 
@@ -41,6 +41,29 @@ def assert_is_exact(kernel, case, device):
 def test_it_is_one_kernel_that_leaves_operands_in_flight_alone(name, tmp_path):
     make, config = CASES[name]
     assert_is_one_sound_kernel(schedule_matmul(make().func, HOPPER, config).mod, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["split_k", "by_fp8"])
+def test_a_gate_and_its_quantizer_join_it(name, tmp_path):
+    make, config = GATED[name]
+    assert_is_one_sound_kernel(schedule_matmul(make()[0].func, HOPPER, config).mod, tmp_path)
+
+
+@pytest.mark.parametrize("rows, count", [(32, 1), (33, 2)])
+def test_on_wgmma_many_rows_leave_the_gate_to_a_second_kernel(rows, count):
+    assert tvm_fp8.assembly(gated("int4", rows)[0].func, HOPPER).count(".entry") == count
+
+
+@pytest.mark.gpu.with_args(Feature.WGMMA)
+@pytest.mark.memcheck
+@pytest.mark.parametrize("name", GATED)
+def test_a_gate_and_its_quantizer_on_the_gpu(name):
+    make, config = GATED[name]
+    case, results, check = make()
+    results = [tensor(x, tvm.cuda()) for x in results]
+    kernel = tvm_fp8.compile(schedule_matmul(case.func, HOPPER, config).mod)
+    kernel(*[tensor(x, tvm.cuda()) for x in case.inputs], *results)
+    check(*[x.numpy() for x in results])
 
 
 def test_the_check_of_machine_code_sees_a_missing_wait(tmp_path):
@@ -86,10 +109,10 @@ def test_any_format_shape_and_config_is_exact_on_the_gpu(problem):
     assert_is_exact(tvm_fp8.compile(problem[1]), problem[0], tvm.cuda())
 
 
-@pytest.mark.parametrize("rows, family", [(16, WarpConfig), (32, TileConfig)])
-def test_a_plain_fp8_weight_goes_to_wgmma_once_there_are_rows_enough(rows, family):
+@pytest.mark.parametrize("rows", [1, 32])
+def test_a_plain_fp8_weight_goes_to_wgmma(rows):
     func = gemm_func(spec(1024, 1024, a_dtype=BF16, b_dtype=E4M3, expected_rows=rows))
-    assert type(tir.scheduled_with_choices(func, HOPPER)[1][0].config) is family
+    assert type(tir.scheduled_with_choices(func, HOPPER)[1][0].config) is TileConfig
 
 
 def test_the_decoded_operand_must_give_the_rows():

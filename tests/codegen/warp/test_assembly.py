@@ -76,7 +76,7 @@ def test_each_nvidia_architecture_assembles_all_its_rows(arch):
         ("sm_89", (E4M3, E4M3), 4096, "QMMA.16832.F32.E4M3.E4M3"),
         ("sm_120", (E4M3, E4M3), 64, "QMMA.16832.F32.E4M3.E4M3"),
         ("sm_80", ("bfloat16", "bfloat16"), 4096, "HMMA.16816.F32.BF16"),
-        ("sm_90a", ("bfloat16", E4M3), 16, "HMMA.16816.F32.BF16"),
+        ("sm_89", ("bfloat16", E4M3), 16, "HMMA.16816.F32.BF16"),
     ],
 )
 def test_the_target_picks_the_instruction(arch, dtypes, rows, expected, tmp_path):

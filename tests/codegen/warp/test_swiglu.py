@@ -7,6 +7,7 @@ from tvm import te, tirx
 
 import tvm_fp8
 from tests.support import amd_stand_ins, nvidia_stand_ins, simt
+from tests.support.decode_cases import gated
 from tests.support.gemm_oracle import E4M3, assert_equal, integers, poison, problem, product, widened
 from tests.support.tile_cases import stored
 from tests.support.warp_kernels import sass, simulated
@@ -56,6 +57,23 @@ def test_values_and_scales_in_the_simulator(arch, kinds, config, fields):
     np.testing.assert_allclose(scale, abs(expected).reshape(m, -1, 128).max(-1) / float(info.max), rtol=1e-5)
     half_a_step = abs(expected) * float(info.eps) / 2 + scale.repeat(128, 1) * float(info.smallest_subnormal)
     assert (abs(widened(q, "1x128", scale) - expected) <= 1.01 * half_a_step).all()
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "config"),
+    [
+        ("gfx942", "nvfp4", WarpConfig(16, 128, 256, 1, 4, 2)),  # which fills its shared memory
+        pytest.param("sm_80", "uint4_zeros", WarpConfig(16, 128, 128, 1, 8, 3), marks=SLOW),
+    ],
+    ids=str,
+)
+def test_they_follow_a_decode(arch, name, config):
+    (case, results, check), target = gated(name, m=5, k=512), tvm_fp8.target(arch)
+    mod = tir.scheduled(schedule_matmul(case.func, target, config).mod, target)
+    assert kernels(mod) == 1
+    stand_ins = nvidia_stand_ins.stand_ins if arch.startswith("sm") else amd_stand_ins.stand_ins(arch)
+    simt.run(mod, target, [*case.inputs, *results], stand_ins)
+    check(*results)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", pytest.param("gfx1201", marks=SLOW)])

@@ -33,8 +33,7 @@ _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul)
 _FP8_PAIRS = {E4M3.dtype: "e4m3x2", E5M2.dtype: "e5m2x2"}
 _REGISTERS = {"uint16": ("unsigned short", "h"), "uint32": ("unsigned", "r"), "float32": ("float", "f")}
 _AND_XOR = 0xF0 & 0xCC ^ 0xAA  # lop3's table for a & b ^ c
-# prmt's selectors: the bytes of a word's two halves, in turn; and one half, twice
-_INTERLEAVE, _LOW_TWICE, _HIGH_TWICE = 0x3120, 0x1010, 0x3232
+_INTERLEAVE = 0x3120  # prmt's selector for the bytes of a word's two halves, in turn
 
 
 def packed(lanes: Sequence[Expr], arch: Architecture, analyzer: Any) -> Expr:
@@ -156,7 +155,9 @@ class _Packer:
                 pairs = [[convert("float32", x) for x in values[at : at + 2][::-1]] for at in (0, 2)]
                 return _narrowed(dtype, "f32", *pairs)
             pairs = [[self.word([convert("float16", x) for x in values[at::2]])] for at in range(2)]
-            return _permuted(_narrowed(dtype, "f16x2", *pairs), _INTERLEAVE)
+            return pure_ptx(
+                "prmt.b32", "uint32", _narrowed(dtype, "f16x2", *pairs), _u32(0), _u32(_INTERLEAVE)
+            )
         if dtype not in _PAIRS:
             return None
         kinds = {type(x) for x in values}
@@ -236,7 +237,9 @@ class _Packer:
             return rewrite(value, tirx.Cast, lambda x: tirx.Cast(x.ty, byte) if x.same_as(narrow[0]) else x)
 
         pair = self.word([beside(-shift & ~apart), beside(-shift | apart)])
-        return _permuted(pair, _HIGH_TWICE if -shift & apart else _LOW_TWICE)
+        half = "high" if -shift & apart else "low"  # said this way, the multiplication itself picks it
+        text = f"{{.reg .b16 low, high; mov.b32 {{low, high}}, %1; mov.b32 %0, {{{half}, {half}}};}}"
+        return _helper(["mov", half], text, "uint32", [pair])
 
     def powers_of_two(self, codes: list[Expr]) -> Expr:
         """e8m0 is bfloat16's exponent, but for 0, which is a subnormal there, and NaN, which is infinity."""
@@ -252,6 +255,9 @@ class _Packer:
             return None
         if kind is tirx.Cast:
             found = self.unsigned([x.value for x in lanes], width)
+        elif kind is BitwiseOr and (a := self.looked_up([x.a for x in lanes], width)):
+            b = self.unsigned([x.b for x in lanes], width)
+            found = b and (a[0] | b[0], _ones(max(a[1], b[1]).bit_length()))
         elif kind in (tirx.Add, tirx.Mul, BitwiseXor):
             a, b = (self.unsigned([getattr(x, side) for x in lanes], width) for side in "ab")
             if a is None or b is None or (kind is tirx.Mul and {static(x.b) for x in lanes} != {b[1]}):
@@ -264,6 +270,22 @@ class _Packer:
         else:
             found = self.fields(lanes, width).expr(), max(self.bits(x, _ones(WORD)).support for x in lanes)
         return found if found and found[1] < limit else None
+
+    def looked_up(self, lanes: Sequence[Expr], width: int) -> tuple[Expr, int] | None:
+        """As `unsigned`, for four bytes of one table of eight: `uint8(table >> 8 * index)`."""
+        shifts = [_uncast(x) for x in lanes]
+        if width != 8 or not all(isinstance(x, RShift) and dtype_of(x) == "uint64" for x in shifts):
+            return None
+        distances = [self.bits(_uncast(x.b), _ones(WORD)) for x in shifts]
+        if not _alike([x.a for x in shifts]) or any(x.support & ~0b111000 for x in distances):
+            return None
+        selector = reduce(operator.xor, (x.moved(4 * at - 3) for at, x in enumerate(distances)))
+        indices = selector.expr()
+        if [x.shift for x in selector.terms] in ([0], [-16]) and not selector.constant:
+            word, shift, mask = selector.terms[0]  # prmt reads 16 bits, so one mask serves both halves
+            indices = pure_ptx("and.b32", "uint32", word, _u32(_twice(mask))) >> _u32(-shift)
+        halves = [convert("uint32", x) for x in (shifts[0].a, shifts[0].a >> tirx.const(WORD, "uint64"))]
+        return pure_ptx("prmt.b32", "uint32", *halves, indices), _ones(8)
 
     def integers(self, dtype: str, values: list[Expr], offset: float) -> Expr | None:
         """`value - offset`. A small integer is the mantissa of the float whose last bit is worth one."""
@@ -369,10 +391,6 @@ def _product(dtype: str, a: Expr, b: Expr) -> Expr:
 def _fma(dtype: str, a: Expr, b: Expr, c: Expr) -> Expr:
     """Before Hopper it is the only arithmetic on pairs of bfloat16, and it is as quick as any."""
     return pure_ptx(f"fma.rn.{_PAIRS[dtype]}", "uint32", a, b, c)
-
-
-def _permuted(word: Expr, selector: int) -> Expr:
-    return pure_ptx("prmt.b32", "uint32", word, _u32(0), _u32(selector))
 
 
 def _narrowed(dtype: str, source: str, low: list[Expr], high: list[Expr]) -> Expr:

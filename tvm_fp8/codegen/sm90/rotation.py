@@ -15,6 +15,7 @@ from ..tiles import marks, ops
 from ..tiles.kernel import Kernel, rewrite_loops, with_body
 from ..tiles.ring import PREVIOUS, STAGE
 from ..tiles.step import touched, written
+from ..tiles.sums import pin
 
 _FEWEST_STAGES_AHEAD = 4  # decoding ahead holds two stages, which a shorter ring cannot spare
 
@@ -81,7 +82,8 @@ def _decoding_ahead(loop: Any) -> Stmt:
     later = sum(map(ops.MmaCommit.matches, start[reader:])) - 1  # the groups that can stay in flight
     if not later or made & touched(finish):
         return loop
-    ahead = substitute(seq(ops.MmaWait(later), *decode), {k: k + 1})
+    pins = [pin(x) for x in written(decode) if x in ops.operands_of(seq(*start))]  # or the decode would sink
+    ahead = substitute(seq(ops.MmaWait(later), *decode, *pins), {k: k + 1})
     fence = wait  # ptxas would lift the last wait above the decode, but not above a branch
     return seq(
         wait,

@@ -6,7 +6,6 @@ from typing import Any
 
 import tvm_ffi
 from tvm import tirx
-from tvm.script import tirx as T
 
 from ...hardware.targets import Feature
 from ...ir import (
@@ -29,13 +28,11 @@ from ...legalize.values import opaque
 from ...tensor_intrin.asynchronous import SHARED
 from ...tensor_intrin.layout import FragmentLayout
 from ...tensor_intrin.table import INSTRUCTIONS
-from . import marks, ops, panels
+from . import columns, marks, ops, panels
 from .exchange import Exchange
 from .kernel import (
-    ALL_LANES,
     COLUMN_GROUP,
     GROUP_VALUES,
-    WARP,
     Kernel,
     Nest,
     registers,
@@ -44,8 +41,7 @@ from .kernel import (
     with_body,
 )
 
-_PAIR = 2  # neighbouring columns that one thread holds, in each of as many rows
-_ROW_LANES = 4  # neighbouring lanes that share a row
+_PAIR, _ROW_LANES = columns.PAIR, columns.ROW_LANES
 _MOST_EARLY_LOADS = 16
 
 
@@ -69,18 +65,25 @@ class Fragment:
 
     @property
     def has_columns(self) -> bool:
-        """Else it is a vector: a thread holds one value for each of its rows."""
+        """Else it is a vector: a thread holds one value for each of its rows, or of its columns."""
         return len(self.nest.loops) > 1
 
     @property
+    def is_of_columns(self) -> bool:
+        return marks.has(self.nest.loops[0], marks.COLUMNS)
+
+    @property
     def width(self) -> int:
-        return self.nest.extents[1] if self.has_columns else COLUMN_GROUP
+        return self.nest.extents[-1] if self.has_columns or self.is_of_columns else COLUMN_GROUP
 
     @property
     def values(self) -> int:
-        return self.layout.with_width(self.width).values if self.has_columns else _PAIR
+        return self.layout.with_width(self.width).values // (1 if self.has_columns else _PAIR)
 
     def at(self, node: Any, value: Expr) -> Any:
+        if self.is_of_columns:
+            _, column = self.layout.with_width(self.width).coordinate(self.thread, columns.value_in(value))
+            return substitute(node, {self.nest.variables[0]: column})
         place = self.layout.with_width(self.width).coordinate(
             self.thread, value if self.has_columns else value * _PAIR
         )
@@ -96,10 +99,12 @@ class Fragment:
 
     def register(self, indices: Any, value: Expr) -> Expr:
         """Where this thread keeps that value of a local buffer, which may be a vector."""
+        if self.reduces(indices, 0):
+            return columns.register_of(value)
         return value // _PAIR % _PAIR if self.reduces(indices) else value
 
-    def reduces(self, indices: Any) -> bool:
-        return self.has_columns and not uses(list(indices), self.nest.variables[1])
+    def reduces(self, indices: Any, axis: int = 1) -> bool:
+        return self.has_columns and not uses(list(indices), self.nest.variables[axis])
 
 
 class _Distributor:
@@ -184,6 +189,10 @@ class _Distributor:
                 self.piece(nest.buffer, nest.indices, fragment.values),
                 self.reader(fragment, before, True),
             )
+            if fragment.reduces(nest.indices, 0):
+                steps, buffers = columns.maxima(self.kernel, piece, lambda v: value(v).b)
+                self.added += buffers
+                return seq(*before, steps)
             if fragment.reduces(nest.indices):
                 return seq(*before, *self.reduction(fragment, piece, value))
             return seq(
@@ -195,6 +204,8 @@ class _Distributor:
             return seq(*before, *plan.stores(value, self.allocate))
         value = self.reader(fragment, before, False)
         once = None if fragment.has_columns else self.kernel.thread % _ROW_LANES == 0
+        if fragment.is_of_columns:
+            once = tirx.all(self.kernel.warpgroup == 0, self.kernel.thread < _ROW_LANES)
         store = when(
             all_of((*nest.guards, once)), tirx.BufferStore(nest.buffer, nest.value, list(nest.indices))
         )
@@ -228,7 +239,7 @@ class _Distributor:
             each(chains, lambda v: getattr(value(v), term), GROUP_VALUES),
             *([each(chains, chained, rest, GROUP_VALUES)] if rest else []),
             each(rows, lambda v: combine(chains[2 * v], chains[2 * v + 1])),
-            *_across_lanes(rows, combine),
+            *columns.across_lanes(rows, combine, 1, 2),
             each(piece, lambda v: combine(piece[v], rows[v])),
         ]
 
@@ -290,16 +301,3 @@ def clamped(index: Expr, extent: Expr, analyzer: Any) -> Expr:
     if not analyzer.can_prove(index < extent):
         index = tirx.min(index, like(index, extent - 1))
     return index if analyzer.can_prove(index >= 0) else tirx.max(index, like(index, 0))
-
-
-def _across_lanes(piece: Buffer, combine: Any) -> list[Stmt]:
-    """Completes a reduction over columns."""
-
-    def step(distance: int) -> Stmt:
-        def one(v: Expr) -> Stmt:
-            other = getattr(T.cuda, "__shfl_xor_sync")(T.uint32(ALL_LANES), piece[v], distance, WARP)
-            return tirx.BufferStore(piece, combine(piece[v], other), [v])
-
-        return unrolled("v", _PAIR, one)
-
-    return [step(1), step(2)]

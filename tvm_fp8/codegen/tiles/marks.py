@@ -15,6 +15,7 @@ RESIDENT = "fp8.resident"  # on that loop: the blocks that share a multiprocesso
 SKEW = "fp8.skew"  # on that loop: a turn's second product starts behind the next turn's first
 WARPGROUP = "fp8.warpgroup"  # its iterations are the warpgroups that compute
 FRAGMENT = "fp8.fragment"  # on the row loop and the column loop of one accumulator fragment
+COLUMNS = "fp8.columns"  # on a fragment's only loop: it is over columns, which all warpgroups share
 MMA = "fp8.mma"  # on the first of the three loops of a product, in place of `tensorize`
 TRANSPOSE = "fp8.transpose"  # on that row loop: a transposed 16-bit store goes through shared memory too
 COPY = "fp8.copy"  # on each loop of a copy from global to shared memory

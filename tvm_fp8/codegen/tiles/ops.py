@@ -149,6 +149,11 @@ class Send(Step):
 
 
 @dataclass
+class Meet(Step):
+    """A barrier of all the threads that compute."""
+
+
+@dataclass
 class FenceProxy(Step):
     """Stands between the threads' accesses of shared memory and asynchronous ones."""
 

@@ -20,6 +20,7 @@ Rules = dict[type[Step], Callable[[Any], Any]]  # from a step to its instruction
 _ADDRESS_MASK = 0x3FFFF  # of a matrix descriptor, which counts in chunks
 _LOW_WORD = 0xFFFFFFFF
 _WORD = 4  # bytes
+_MEETING = 1  # the number of its hardware barrier
 _PINNED = {"float32": ("float", "f"), "int32": ("int", "r"), "uint32": ("unsigned", "r")}
 
 # TVM bug: T.cuda.wgmma.noop_barrier takes its register by value, so it pins a copy.
@@ -93,6 +94,7 @@ class Emitter:
             ops.ArriveAtIssuer: lambda x: self.arrive_at(x.barrier, 0),
             ops.FenceProxy: lambda _: ptx("fence.proxy.async.shared::cta"),
             ops.Release: lambda x: self.release(x.barrier, x.blocks),
+            ops.Meet: lambda _: ptx("bar.sync", _MEETING, self.kernel.warpgroups * self.kernel.threads),
             ops.Pin: _pin,
             ops.WaitForGrid: lambda _: ptx("griddepcontrol.wait"),
             ops.StartNextGrid: lambda _: ptx("griddepcontrol.launch_dependents"),

@@ -50,7 +50,9 @@ def mark_operands(kernel: Kernel) -> Stmt:
                 marks |= {_BY_DESCRIPTOR: True, _PIECE: CHUNK}
     for stmt in computed_operands(kernel.body):
         for buffer in (x.buffer for x in Nest.of(stmt).accesses if is_shared(x.buffer)):
-            if int(buffer.shape[-1]) * width(buffer) % (2 * CHUNK) == 0:  # narrower rows have no conflicts
+            *_, rows, columns = 1, *map(int, buffer.shape)
+            # Narrower rows have no conflicts, and fewer would be padded, as the scales of a stage are few.
+            if columns * width(buffer) % (2 * CHUNK) == 0 and rows % CORE_ROWS == 0:
                 readers.setdefault(buffer, {_BY_DESCRIPTOR: False, _PIECE: CHUNK})
 
     def mark(alloc: Any) -> Stmt:

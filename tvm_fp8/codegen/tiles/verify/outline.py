@@ -161,7 +161,7 @@ class Outline:
         )
         count, cluster = self.extents[WARPGROUP], self.extents[CLUSTER]
         rule = f'all work on fragments lies in a "{WARPGROUP}" loop of {count} iterations'
-        require(max(warpgroups, 1) == count, path, rule)
+        require(max(warpgroups, 1) == (1 if marked(path, marks.COLUMNS) else count), path, rule)
         fewest = cluster if marked(path, STAGES) else 1
         rule = f'all work on fragments lies in a "{CLUSTER}" loop, and the K loop in the longest'
         require(cluster == 1 or blocks >= fewest, path, rule)

@@ -7,8 +7,9 @@ from tvm import tirx
 
 from ....ir import Buffer, Expr, Load, dtype_of, find, is_zero, itemsize, overshoot, static, substitute, uses
 from ....tensor_intrin.table import INSTRUCTIONS
+from .. import marks
 from ..kernel import COLUMN_GROUP, Nest, accesses
-from ..marks import CLUSTER, STAGES, TILE, WARPGROUP
+from ..marks import CLUSTER, COLUMNS, STAGES, TILE, WARPGROUP
 from ..ops import AsyncMma
 from .outline import Outline, Path, marked, require
 
@@ -38,6 +39,8 @@ class _Checker:
         self.layouts: dict[Buffer, _Layout] = {}
         self.depths = {x.operands[0].source: INSTRUCTIONS[x.instruction].shape.k for _, x in outline.mmas}
         self.origin = {loop.loop_var: 0 for loop in outline.loops}
+        of_columns = [nest for path, nest in outline.fragments if marked(path, COLUMNS)]
+        self.vectors = {x.buffer: x.extents[0] for x in of_columns if x.buffer.scope() == "local"}
 
     def mma(self, path: Path, mma: AsyncMma) -> None:
         d, operands, shape = mma.d, mma.operands, INSTRUCTIONS[mma.instruction].shape
@@ -67,7 +70,7 @@ class _Checker:
             )
 
     def fragment(self, path: Path, nest: Nest) -> None:
-        rows, *columns = nest.extents
+        rows, *columns = [self.shape.m] * len(marked(path, COLUMNS)) + nest.extents
         require(
             rows == self.shape.m and len(columns) <= 1 and all(x % COLUMN_GROUP == 0 for x in columns),
             path,
@@ -76,7 +79,9 @@ class _Checker:
         )
         copied = {copy.buffer for _, copy in self.outline.copies}
         for buffer, indices in accesses(path[-1]):
-            if buffer.scope() == "local":
+            if buffer in self.vectors or (buffer.scope() == "local" and marked(path, COLUMNS)):
+                self.columns(path, nest, buffer, list(indices))
+            elif buffer.scope() == "local":
                 # What an operand reads of other registers is checked as it is decoded.
                 if nest.buffer not in self.depths or buffer.same_as(nest.buffer):
                     self.access(path, nest, buffer, list(indices))
@@ -84,6 +89,22 @@ class _Checker:
                 rule = f"{buffer.name} must be local, global, or filled by a copy"
                 require(buffer.scope() == "global" or buffer in copied, path, rule)
         (self.update if nest.buffer.scope() == "local" else self.store)(path, nest)
+
+    def columns(self, path: Path, nest: Nest, buffer: Buffer, indices: list[Expr]) -> None:
+        """Every thread holds its own columns of such a vector, and all warpgroups make it together."""
+        varying = [x for x in indices if static(x) != 0]
+        whole = len(varying) == 1 and self.analyzer.can_prove_equal(varying[0], nest.variables[-1])
+        has_columns = len(nest.loops) > 1 or marked(path, COLUMNS)
+        rule = f'{buffer.name} must be one fragment\'s columns, which a "{COLUMNS}" loop has set'
+        require(whole and has_columns and self.vectors.get(buffer) == nest.extents[-1], path, rule)
+        if buffer.same_as(nest.buffer) and len(nest.loops) > 1:
+            value, in_turns = nest.value, marks.value(self.outline.k_loop, marks.PING_PONG, 0)
+            loop = next(x for x in path if not any(marks.has(x, y) for y in (TILE, CLUSTER)))
+            takes_in = isinstance(value, tirx.Max) and tvm_ffi.structural_equal(value.a, buffer[nest.indices])
+            alone = len(find(loop, tirx.BufferStore)) == 1 and not in_turns
+            rule = "only `x[j] = max(x[j], ...)` can reduce rows: all of them, in loops of its own"
+            fits = takes_in and alone and not uses([value.b, *nest.guards], buffer)
+            require(fits and not uses(list(nest.guards), nest.variables[0]), path, rule)
 
     def store(self, path: Path, nest: Nest) -> None:
         after = nest.buffer.scope() == "global" and not marked(path, STAGES)
