@@ -236,8 +236,11 @@ def _unrolls(matmul: Matmul, tile: TileConfig) -> tuple[int, ...]:
     """
     columns = static(matmul.m if tile.swap else matmul.n)
     unstored = columns is not None and columns < tile.columns
-    if not promotes(matmul, hopper_cost.any_row(matmul)) or unstored or matmul.decode:
+    if not promotes(matmul, hopper_cost.any_row(matmul)) or unstored:
         return (1,)
+    if matmul.decode:  # only a loop that decodes a whole K tile at once gains, and only a wide one
+        at_once = matmul.scale_block == PROMOTION and itemsize(hopper_cost.any_row(matmul).a.dtype) == 1
+        return (2,) if at_once and tile.n >= 128 and not matmul.grouped and _can_split(matmul, 4) else (1,)
     return tuple(
         x
         for x in (2, 4)

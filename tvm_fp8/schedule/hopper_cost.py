@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..codegen.layouts.shared import LINE
 from ..codegen.tiles import budget
 from ..ir import ceil_div, itemsize
 from ..match.matmul import PROMOTION, Matmul
@@ -28,23 +29,23 @@ class Weights:
     launch: float = 2390
     # One warpgroup's turn round the K loop, beyond its MMAs.
     rolled: float = 207  # more, unless unrolled
-    drain: float = 58.6  # each wait for a partial sum
+    drain: float = 58.5  # each wait for a partial sum
     promote: float = 0.344  # each column of it
     scale_run: float = 39.4  # each run of columns that shares a block scale
     per_scaled_by_column: float = 0.0148  # each sum of a swapped tile, whose columns have scales of their own
     # Decoding one fragment's K tile, in a warp scheduler's cycles.
-    decode: float = 302
+    decode: float = 303
     decode_by_byte: float = 0.23  # of a row, as it is stored
     decode_scales: float = 140  # more, where they go into the operand
-    decode_padding: float = 79.3  # more, where split-K pads K
-    decode_promotion: float = 1.31  # each column of a partial sum
-    decode_exposed: float = 0.436  # the share of it that the warpgroup's own MMAs do not hide
+    decode_padding: float = 78.6  # more, where split-K pads K
+    decode_promotion: float = 1.3  # each column of a partial sum
+    decode_exposed: float = 0.437  # the share of it that the warpgroup's own MMAs do not hide
     decode_latency: float = 146
     decode_power: float = 0.167  # the share that costs time even under another's MMAs
-    decode_mma: float = 0.851  # the time of such an MMA, beside one that reads shared memory
+    decode_mma: float = 0.852  # the time of such an MMA, beside one that reads shared memory
     decode_drain: float = 0.00727  # likewise for the waits of its promotion
     # The time of a K tile, beside that of two warpgroups with no cluster.
-    one_warpgroup: float = 0.922
+    one_warpgroup: float = 0.923
     three_warpgroups: float = 1.02
     ping_pong: float = 0.879
     resident: float = 1.02
@@ -67,9 +68,9 @@ class Weights:
     starvation: float = 0.395  # the loss of memory's bandwidth where multiprocessors idle
     repeated_miss: float = 0.407  # the loss of bandwidth where several clusters ask memory for the same rows
     per_multicast_launch: float = 291
-    per_shared_row: float = 0.764  # that a pair of blocks multicasts
+    per_shared_row: float = 0.763  # that a pair of blocks multicasts
     # What costs power, and so clocks, even where it is not the limit.
-    per_byte_read: float = 0.00072
+    per_byte_read: float = 0.000719
     per_byte_fetched: float = 6.5e-06
     per_byte_read_again: float = 3.11e-05
     kept_in_l2: float = 1.43e07  # bytes: each half of the cache holds its own copy of what all blocks read
@@ -77,26 +78,27 @@ class Weights:
     # The epilogue.
     tile: float = 96.2
     per_panel: float = 125
-    per_output: float = 0.0455
+    per_output: float = 0.0454
     per_last_output: float = 0.00047  # more, where no tile follows to hide the stores
     per_stalled_output: float = 0.0436  # where it cannot wait in registers
     per_scattered_output: float = 0.253  # where it is stored value by value
     per_transposed_output: float = 0.0246  # where it is transposed by TMA
     per_heavy_output: float = 0.0121  # where it takes an activation
     per_loaded_output: float = 0.289  # where each thread loads a residual
-    per_preloaded_output: float = 0.123  # where that takes the memory that stores would wait in
-    per_borrowed_output: float = 0.0511  # where it takes the next tile's stages instead
-    output_bytes: float = 1950  # a cycle, to memory
-    hand_over: float = 563  # what an epilogue still costs in ping-pong
-    hand_over_matrix: float = 1630  # more, for each matrix that it reads
+    per_preloaded_output: float = 0.125  # where that takes the memory that stores would wait in
+    per_borrowed_output: float = 0.0506  # where it takes the next tile's stages instead
+    per_starving_output: float = 0.0598  # more, over the number of stages that this leaves
+    output_bytes: float = 1960  # a cycle, to memory
+    hand_over: float = 564  # what an epilogue still costs in ping-pong
+    hand_over_matrix: float = 1640  # more, for each matrix that it reads
     exchange: float = 123
     overlay: float = 389  # more, where the parts must wait for the operands' memory
     per_exchanged: float = 0.305  # each value that a block sends
     per_received: float = 0.0984
     relaunch: float = 4210  # each further round of blocks that split K
     head_start: float = 90.7  # of the next kernel, where two blocks fit on a multiprocessor
-    sharpness: float = 4.48  # how nearly the slowest resource alone decides
-    memory_sharpness: float = 4.13
+    sharpness: float = 4.49  # how nearly the slowest resource alone decides
+    memory_sharpness: float = 4.15
 
 
 WEIGHTS = Weights()
@@ -284,7 +286,9 @@ def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
     each = w.per_output + w.per_stalled_output * stalls * (1 - config.ping_pong)
     each += w.per_scattered_output * scattered + w.per_transposed_output * config.transpose_stores
     if matmul.matrices:
-        ahead = np.where(config.borrow, w.per_borrowed_output, w.per_preloaded_output)
+        taken = np.ceil(np.minimum(config.rows(wgmma.M), config.columns) * sum(matmul.matrices) / LINE)
+        borrowed = w.per_borrowed_output + w.per_starving_output / np.maximum(config.stages - taken, 1)
+        ahead = np.where(config.borrow, borrowed, w.per_preloaded_output)
         each += np.where(config.preload, ahead, w.per_loaded_output) * (1 + config.ping_pong)
     elif matmul.has_heavy_epilogue:
         each += w.per_heavy_output * (1 + config.ping_pong)

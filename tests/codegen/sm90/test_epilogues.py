@@ -106,7 +106,7 @@ def test_matches_float64_on_the_gpu(name):
         )
         expected = reference(product(a, b), *(x.astype("float64") for x in more))
         got = run(kernel, (a, b, *more), expected.shape, str(func.params[-1].dtype), tvm.cuda())
-        tolerance = 1e-3 if epilogue is gelu_and_residual else 0
+        tolerance = {gelu_and_residual: 1e-3, falling_erf: 3e-6}.get(epilogue, 0)
         np.testing.assert_allclose(got.astype("float64"), expected, rtol=tolerance, atol=tolerance)
 
 

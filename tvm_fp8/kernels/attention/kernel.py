@@ -98,32 +98,30 @@ def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
                         for i in mma(ROWS):
                             for j, c in T.grid(KEYS, D):
                                 s[i, j] += f32(q[w * ROWS + i, c]) * f32(k[j, c])
-                        e = T.alloc_buffer((ROWS, KEYS), scope="local")  # a skew lets no MMA run beside it
                         if spec.changes_scores:
                             for i, j in T.grid(ROWS, KEYS):
                                 score = T.meta_var(s[i, j] * scale[w, i] * t.of_token(scales, j, 0))
-                                e[i, j] = t.score(score, w * ROWS + i, key + j)
+                                s[i, j] = t.score(score, w * ROWS + i, key + j)
                         elif spec.token_scales:
                             for i, j in T.grid(ROWS, KEYS):
-                                e[i, j] = s[i, j] * t.of_token(scales, j, 0)
-                        z = T.meta_var(e if spec.changes_scores or spec.token_scales else s)  # the scores
+                                s[i, j] *= t.of_token(scales, j, 0)
                         if t.end(w * ROWS) < key + KEYS:  # few steps need a mask
                             for i in range(ROWS):
                                 edge[i] = t.end(w * ROWS + i) - key
                             for i, j in T.grid(ROWS, KEYS):
-                                z[i, j] = T.Select(j < edge[i], z[i, j], -math.inf)
+                                s[i, j] = T.Select(j < edge[i], s[i, j], -math.inf)
                         if t.begins_after(w * ROWS + ROWS - 1, key):
                             for i in range(ROWS):
                                 edge[i] = t.begin(w * ROWS + i) - key
                             for i, j in T.grid(ROWS, KEYS):
-                                z[i, j] = T.Select(j < edge[i], -math.inf, z[i, j])
+                                s[i, j] = T.Select(j < edge[i], -math.inf, s[i, j])
 
                         most = T.alloc_buffer((ROWS,), scope="local")
                         shrink = T.alloc_buffer((ROWS,), scope="local")  # what came before, by this
                         for i in range(ROWS):
                             most[i] = -math.inf
                         for i, j in T.grid(ROWS, KEYS):
-                            most[i] = T.max(most[i], z[i, j])
+                            most[i] = T.max(most[i], s[i, j])
                         for i in range(ROWS):
                             most[i] = T.max(most[i] * rate[w, i], peak[w, i])
                         for i in range(ROWS):
@@ -132,8 +130,9 @@ def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
                             peak[w, i] = most[i]
                         for i in range(ROWS):
                             most[i] = HEADROOM - most[i]
+                        e = T.alloc_buffer((ROWS, KEYS), scope="local")  # a skew lets no MMA run beside it
                         for i, j in T.grid(ROWS, KEYS):
-                            e[i, j] = z[i, j] * rate[w, i] + most[i]
+                            e[i, j] = s[i, j] * rate[w, i] + most[i]
                         for i, j in T.grid(ROWS, KEYS):
                             e[i, j] = T.exp2(e[i, j])
                         for i in range(ROWS):
