@@ -38,6 +38,7 @@ class Weights:
     decode_by_byte: float = 0.23  # of a row, as it is stored
     decode_scales: float = 140  # more, where they go into the operand
     decode_padding: float = 78.6  # more, where split-K pads K
+    decode_to_bytes: float = 0.6  # all that, where the operand is FP8, beside 16 bits
     decode_promotion: float = 1.3  # each column of a partial sum
     decode_exposed: float = 0.437  # the share of it that the warpgroup's own MMAs do not hide
     decode_latency: float = 146
@@ -275,7 +276,8 @@ def _decoding(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
     padded = ceil_div(matmul.depth, k_tile(matmul, row)) % config.split_k > 0
     each = w.decode + w.decode_by_byte * max(streams) + w.decode_scales * (len(streams) > 1)
     promotion = w.decode_promotion * config.n * blocks_a_tile(matmul, row) * promotes(matmul, row)
-    return (each + w.decode_padding * padded) * itemsize(row.a.dtype) / 2 + promotion
+    share = w.decode_to_bytes if itemsize(row.a.dtype) == 1 else 1
+    return (each + w.decode_padding * padded) * share + promotion
 
 
 def _epilogue(matmul: Matmul, config: TileConfig, w: Weights) -> Any:
