@@ -243,6 +243,23 @@ def test_work_queues_behind_the_callers_on_a_torch_stream():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("m", [16, 520])
+def test_two_streams_at_once_repeat_the_same_bits(m):
+    torch, random = pytest.importorskip("torch"), np.random.default_rng(m)
+    b, *inputs = (TORCH_GPU.put(random.standard_normal((n, 8192)).astype(E4M3)) for n in (1024, m, m))
+    alone, streams = [gemm(a, b, out_dtype="float32") for a in inputs], [torch.cuda.Stream() for _ in inputs]
+    outs = [torch.full((100, m, 1024), np.nan, device="cuda") for _ in inputs]
+    torch.cuda.synchronize()
+    for stream, a, repeats in zip(streams, inputs, outs, strict=True):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(200_000_000)  # both queues fill before either starts
+            for out in repeats:
+                gemm(a, b, out=out)
+    torch.cuda.synchronize()
+    assert all((repeats == first).all() for repeats, first in zip(outs, alone, strict=True))
+
+
+@pytest.mark.gpu
 def test_tvm_tensors_run_on_tvms_current_stream():
     from tvm_fp8 import timing
 
