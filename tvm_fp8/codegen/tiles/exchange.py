@@ -10,6 +10,7 @@ from typing import Any
 from tvm import tirx
 
 from ...ir import Buffer, Expr, Load, Stmt, find, rewrite, seq, statements, static, when
+from ...tensor_intrin.instruction import Memory
 from . import budget, marks, ops
 from .kernel import GROUP_VALUES, SETUP, Kernel, in_role, shared, unrolled, with_body
 
@@ -78,6 +79,8 @@ class Exchange:
         k, barrier = self.kernel, self.barrier[0]
         sends: list[Any] = []
         if self.is_overlaid:  # no block's MMAs may still read where the parts go
+            if k.instruction.d.memory == Memory.TENSOR:  # only the end of a wgmma implies this fence
+                sends.append(ops.FenceProxy())
             sends += [ops.Release(self.ready[0], k.cluster), ops.Wait(self.ready[0], 0)]
         owners = 0
         for own, inbox in self.inboxes.items():
