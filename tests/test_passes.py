@@ -38,9 +38,10 @@ def passes_in(source):
 
 
 PASSES = {name: text for file in PACKAGE.rglob("*.py") for name, text in passes_in(file.read_text())}
+AVX512 = tvm.target.Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"})
 
 
-def built(func, arch="llvm"):
+def built(func, arch):
     lower(tir.scheduled(func, tvm_fp8.target(arch)), arch)
 
 
@@ -139,7 +140,7 @@ SHOWN_BY = {
     "HideGuards CompactBuffers HideShifts ShowHidden": lambda: lower(indices, "llvm"),
     "ShareDivisions": lambda: lower(quotients, "llvm"),
     "LowerSynchronous ShuffleWords WaitForPredecessor KeepLoadsInOrder": lambda: lower(shuffle, "sm_90a"),
-    "KeepDecoded LowerCpuTiles": lambda: built(gemm_func(GemmSpec(32, 64, m=20))),
+    "KeepDecoded LowerCpuTiles": lambda: built(gemm_func(GemmSpec(32, 64, m=20)), AVX512),
     "LowerPlainTiles": lambda: lower(product, "llvm"),
     "AllowDependentLaunch": lambda: built(gemm_func(GemmSpec(128, 128, m=128)), "sm_90a"),
     "LowerWarpTiles": lambda: lower(one_warp(), "sm_80"),
