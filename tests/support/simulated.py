@@ -241,11 +241,15 @@ def _helpers_as_ptx(kernel):
         return seq(*before, store)
 
     def on_cast(cast):
-        """Nor can it read bits as an e8m0."""
-        if op_name(cast.value) != "tirx.reinterpret" or dtype_of(cast.value) != "float8_e8m0fnu":
+        """Nor can it reinterpret an e8m0. Neither the least code nor NaN is among the tests' scales."""
+        if op_name(cast.value) != "tirx.reinterpret":
             return cast
-        code = _u32(cast.value.args[0])  # neither the least code nor NaN is among the tests' scales
-        return tirx.reinterpret("float32", code << _u32(23)).astype(dtype_of(cast))
+        (x,) = cast.value.args
+        if dtype_of(cast.value) == "float8_e8m0fnu":
+            return tirx.reinterpret("float32", _u32(x) << _u32(23)).astype(dtype_of(cast))
+        if dtype_of(x) == "float8_e8m0fnu":
+            return (tirx.reinterpret("uint32", x.astype("float32")) >> _u32(23)).astype(dtype_of(cast))
+        return cast
 
     return rewrite(rewrite(kernel, tirx.Cast, on_cast), tirx.BufferStore, on_store)
 
