@@ -40,15 +40,6 @@ CASES = {
 }
 CLIPPED = ("split_k", "overlaid", "transposed_stores", "one_row")
 MULTICAST = ("multicast", "blocks", "ping_pong", "rotated")
-EMPTY_SHARE = pytest.mark.xfail(
-    reason="a block with no rows to multicast does not hold its peers back; see docs/architecture.md",
-    raises=AssertionError,
-    strict=True,
-)
-
-
-def marked(names, with_an_empty_share):
-    return [pytest.param(x, marks=[EMPTY_SHARE] * (x in with_an_empty_share)) for x in names]
 
 
 def beyond_clipping(findings):
@@ -72,10 +63,10 @@ def test_exact(name):
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("name", marked(CASES, MULTICAST))
+@pytest.mark.parametrize("name", CASES)
 def test_clean(name, check):
     findings = simulate(name, [check])[-1]
-    assert (beyond_clipping(findings) if name in CLIPPED else findings) == []
+    assert (beyond_clipping(findings) if name in CLIPPED + MULTICAST else findings) == []
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -112,6 +103,6 @@ def test_a_gate_and_its_quantizer_follow_a_decode(monkeypatch, name, check):
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("name", marked(decode_cases.CASES, ("nvfp4_multicast", "mxfp4_by_fp8")))
+@pytest.mark.parametrize("name", decode_cases.CASES)
 def test_a_decode_is_clean(name, check):
     assert beyond_clipping(simulate_decode(name, [check])[-1]) == []

@@ -77,6 +77,7 @@ class LoadTile(Step):
 
     With `blocks` > 1, each block of the cluster fetches its share of the rows, for all of them. If `clipped`,
     the rows beyond the tensor are left as they are: TMA fills a row with zeros more slowly than it reads one.
+    A block whose share is then empty sends the tensor's last row, since only its bytes hold its peers back.
     """
 
     to: Written

@@ -161,7 +161,11 @@ class Emitter:
             return seq(copy(rank, box))
         left = cast("int32", tensor.shape[-2]) - cast("int32", corner[-2])
         box[0] = tirx.Select(left >= rows, box[0], self.maps.get(tensor, rows, step.columns, last=True))
-        return when(left > 0, copy(rank, box))
+        if step.blocks == 1 or isinstance(step, ops.PrefetchTile):
+            return when(left > 0, copy(rank, box))
+        box[0] = tirx.Select(left > 0, box[0], self.maps.get(tensor, 1, step.columns))
+        box[2] = tirx.min(box[2], cast("int32", tensor.shape[-2]) - 1)
+        return seq(copy(rank, box))
 
     def box(self, tensor: Buffer, corner: list[Expr], rows: int, columns: int) -> tuple[str, list[Expr]]:
         """("2d", [the tensor map, then coordinates innermost first])"""

@@ -125,6 +125,8 @@ def _transferred(load: ops.LoadTile) -> Expr:
     tensor, rows = load.source.source, load.rows
     if load.clipped:
         rows = tirx.max(tirx.min(cast("int32", tensor.shape[-2] - load.source.indices[-2]), rows), 0)
+        if load.blocks > 1:  # and a row for each empty share
+            rows += (load.rows - rows) // (load.rows // load.blocks)
     return rows * (load.columns * bits(tensor.dtype) // 8)
 
 
