@@ -36,7 +36,7 @@ def tiling(d: int, rows: int, token_scales: bool, scored: bool, target: Target) 
     many_rows = _VERY_MANY_ROWS if is_lean else _MANY_ROWS
     warpgroups = 1 if rows <= wgmma.M else 3 if d == 64 and rows >= many_rows else 2
     is_long = d == 64 and rows >= _MANY_ROWS and is_lean
-    skew = warpgroups == 2 and d <= 128 and is_lean
+    skew = warpgroups == 2 and not scored and (d == 128 or (d == 64 and not token_scales))
     # A lone warpgroup waits for each of its own steps, so a second block works meanwhile.
     resident = 2 if warpgroups == 1 and d <= 128 else 1
     # Beside that block, or the sums of 256 columns, the registers hold fewer scores or narrower partial sums.

@@ -246,10 +246,6 @@ class Tile:
         """Whether a row's window leaves this key out."""
         return self.begin(i) > key if self.spec.window else False
 
-    def hides_some(self, i: Expr, rows: int, key: Expr) -> Expr:
-        """Whether any of these rows does not see all of the step that starts at this key."""
-        return tirx.any(self.end(i) < key + self.spec.tiling.keys, self.begins_after(i + rows - 1, key))
-
     def end(self, i: Expr) -> Expr:
         """The first key after those that a row sees."""
         return tirx.min(self._position(i) + 1, self.keys) if self.spec.causal else self.keys

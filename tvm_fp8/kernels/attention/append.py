@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tvm import tirx
 from tvm.script import tirx as T
 
+from ...codegen.division import SHARED_DIVISOR
 from ...hardware.formats import E4M3
 from ...ir import Expr, ceil_div
 from .addressing import place_of_key, span
@@ -144,7 +145,7 @@ def append_func(spec: AppendSpec, on_gpu: bool) -> tirx.PrimFunc:
                                     keys[slot, kv_head, left + c] = codes[piece * vector + c]
     # fmt: on
 
-    return spread(main, on_gpu)
+    return spread(main, on_gpu).with_attr(SHARED_DIVISOR, True)
 
 
 def _magnitude(x: Expr) -> Expr:

@@ -105,17 +105,21 @@ def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
                         elif spec.token_scales:
                             for i, j in T.grid(ROWS, KEYS):
                                 s[i, j] *= t.of_token(scales, j, 0)
-                        if t.end(w * ROWS) < key + KEYS:  # few steps need a mask
-                            for i in range(ROWS):
-                                edge[i] = t.end(w * ROWS + i) - key
-                            for i, j in T.grid(ROWS, KEYS):
-                                s[i, j] = T.Select(j < edge[i], s[i, j], -math.inf)
-                        if t.begins_after(w * ROWS + ROWS - 1, key):
-                            for i in range(ROWS):
-                                edge[i] = t.begin(w * ROWS + i) - key
-                            for i, j in T.grid(ROWS, KEYS):
-                                s[i, j] = T.Select(j < edge[i], -math.inf, s[i, j])
 
+                        @T.inline
+                        def mask(values, hidden):
+                            if t.end(w * ROWS) < key + KEYS:  # few steps need one
+                                for i in range(ROWS):
+                                    edge[i] = t.end(w * ROWS + i) - key
+                                for i, j in T.grid(ROWS, KEYS):
+                                    values[i, j] = T.Select(j < edge[i], values[i, j], hidden)
+                            if t.begins_after(w * ROWS + ROWS - 1, key):
+                                for i in range(ROWS):
+                                    edge[i] = t.begin(w * ROWS + i) - key
+                                for i, j in T.grid(ROWS, KEYS):
+                                    values[i, j] = T.Select(j < edge[i], hidden, values[i, j])
+
+                        mask(s, -math.inf)
                         most = T.alloc_buffer((ROWS,), scope="local")
                         shrink = T.alloc_buffer((ROWS,), scope="local")  # what came before, by this
                         for i in range(ROWS):
@@ -141,14 +145,9 @@ def attention_func(spec: AttentionSpec) -> tirx.PrimFunc:
                             for i, j in T.grid(ROWS, KEYS):
                                 total[w, i] += e[i, j]
                         if spec.token_scales:  # V's go into the probabilities, which are then scaled anew
-                            hides = T.meta_var(t.hides_some(w * ROWS, ROWS, key))
-                            if hides:  # a hidden key's scale may be NaN
-                                for i, j in T.grid(ROWS, KEYS):
-                                    e[i, j] = T.Select(e[i, j] == 0, 0.0, e[i, j] * t.of_token(scales, j, 1))
-                            if not hides:
-                                for i, j in T.grid(ROWS, KEYS):
-                                    e[i, j] *= t.of_token(scales, j, 1)
-                        if spec.token_scales:
+                            for i, j in T.grid(ROWS, KEYS):
+                                e[i, j] *= t.of_token(scales, j, 1)
+                            mask(e, 0.0)  # a hidden key's scale may be NaN
                             for i in range(ROWS):
                                 shrink[i] *= unit[w, i]
                             for i in range(ROWS):
