@@ -10,6 +10,7 @@ import tvm_fp8
 
 torch = pytest.importorskip("torch")
 
+from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support.torch_models import (
@@ -226,6 +227,30 @@ def test_tracers_see_the_layers():
     ):
         assert torch.equal(traced(other), model(other))
     assert model.to("meta")(x.to("meta")).shape == x.shape
+
+
+def test_a_graph_compiled_for_inference_skips_autograd():
+    model, x, called = fp8.convert(small_model()), torch.randn(20, WIDTH), []
+
+    def note(graph, _inputs):
+        called.extend(str(node.target) for node in graph.graph.nodes if "tvm_fp8" in str(node.target))
+        return graph
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend=aot_autograd(fw_compiler=note))
+        assert torch.equal(compiled(x), model(x))
+    assert called
+    assert all("_no_grad" in name for name in called)
+
+
+def test_a_graph_exported_without_gradients_still_passes_them():
+    model, x = fp8.convert(small_model()), torch.randn(20, WIDTH, requires_grad=True)
+    with torch.no_grad():
+        exported = torch.export.export(model, (x,)).module()
+    with torch.enable_grad():
+        ours, expected = (torch.autograd.grad(f(x).sum(), x)[0] for f in (exported, model))
+    assert_near(ours, expected, 1e-5)
 
 
 def test_nested_tensors():

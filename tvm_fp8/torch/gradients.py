@@ -13,6 +13,7 @@ from torch.nn.functional import silu
 from ..errors import Error
 from . import ops
 from .narrow import ops as narrow_ops
+from .operators import Operator
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -102,7 +103,7 @@ def _narrow_linear(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
     return found
 
 
-def _register(op: Any, differentiate: Any = lambda *_: {}, saved: tuple[int, ...] = ()) -> None:
+def _register(op: Operator, differentiate: Any = lambda *_: {}, saved: tuple[int, ...] = ()) -> None:
     """`differentiate` gives gradients by their input's place, and finds the inputs `saved` in its context."""
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -119,7 +120,7 @@ def _register(op: Any, differentiate: Any = lambda *_: {}, saved: tuple[int, ...
 
         return tuple(gradient(at) if needed else None for at, needed in enumerate(ctx.needs_input_grad))
 
-    op.register_autograd(backward, setup_context=remember)
+    op.differentiable.register_autograd(backward, setup_context=remember)
 
 
 def register() -> None:

@@ -19,13 +19,13 @@ from ..ops.quantize import dequantize as _dequantize
 from ..ops.quantize import quantize as _quantize
 from ..runtime.arrays import dtype_name
 from . import sharing
+from .operators import Operator, operator
 
-_ANY_STRIDES = (
-    torch.Tag.flexible_layout,
-)  # else inductor writes an input out anew for each op that takes it
+# Without this tag, inductor writes an input out anew for each op that takes it.
+_ANY_STRIDES = (torch.Tag.flexible_layout,)
 
 
-@torch.library.custom_op("tvm_fp8::gemm", mutates_args=())
+@operator("gemm")
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -51,7 +51,7 @@ def _(
     return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=out_dtype)
 
 
-@torch.library.custom_op("tvm_fp8::quantize", mutates_args=(), tags=_ANY_STRIDES)
+@operator("quantize", tags=_ANY_STRIDES)
 def quantize(
     x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, block: Sequence[int] | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -121,7 +121,7 @@ def _(info: Any, axes: tuple[int | None, ...], x: Tensor, *rest: Any) -> tuple[T
     return torch.stack([linear(*one) for one in each]), 0
 
 
-@torch.library.custom_op("tvm_fp8::_product", mutates_args=(), tags=_ANY_STRIDES)
+@operator("_product", tags=_ANY_STRIDES)
 def product(
     x: Tensor,
     weight: Tensor,
@@ -165,7 +165,7 @@ def run_gated_mlp(
     return plans.gated_mlp((x, gate_up, scale, down, down_scale, bias), (accumulate,))
 
 
-gated_mlp = torch.library.custom_op("tvm_fp8::_gated_mlp", run_gated_mlp, mutates_args=())
+gated_mlp = Operator("_gated_mlp", run_gated_mlp)
 
 
 @gated_mlp.register_fake
@@ -189,7 +189,7 @@ def run_grouped_linear(
     return experts.grouped_linear(arrays, (dtype_name(dtype), block, accumulate))
 
 
-grouped_linear = torch.library.custom_op("tvm_fp8::_grouped_linear", run_grouped_linear, mutates_args=())
+grouped_linear = Operator("_grouped_linear", run_grouped_linear)
 
 
 @grouped_linear.register_fake
@@ -199,7 +199,7 @@ def _(
     return x.new_empty(((x if rows is None else rows).shape[0], weight.shape[1]))
 
 
-@torch.library.custom_op("tvm_fp8::_route", mutates_args=())
+@operator("_route")
 def route(index: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
     return experts.route((index,), (groups,))  # type: ignore[no-any-return]
 
@@ -213,7 +213,7 @@ def _(index: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-@torch.library.custom_op("tvm_fp8::_mix", mutates_args=())
+@operator("_mix")
 def mix(rows: Tensor, places: Tensor, factors: Tensor) -> Tensor:
     return experts.mix((rows, places, factors))  # type: ignore[no-any-return]
 

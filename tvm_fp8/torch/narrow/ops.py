@@ -11,6 +11,7 @@ from ...ops.gemm import grouped_gemm
 from ...ops.parts import PackedWeight
 from ...ops.quantize import dequantize
 from ...runtime.arrays import dtype_name
+from ..operators import Operator
 
 
 def run_linear(
@@ -33,7 +34,7 @@ def run_linear(
     return grouped_gemm(a, weight, offsets=offsets, bias=bias, out_dtype=dtype, accumulate=accumulate)
 
 
-linear = torch.library.custom_op("tvm_fp8::_narrow_linear", run_linear, mutates_args=())
+linear = Operator("_narrow_linear", run_linear)
 
 
 @linear.register_fake
