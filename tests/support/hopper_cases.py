@@ -60,6 +60,10 @@ CASES = {
         replace(PING_PONG, cluster=2, across=True),
     ),
     "swapped_wide": (spec(**DEEP, **FAST, **ROWS, **BF16), replace(SWAPPED, n=136, cluster=2, across=True)),
+    "swapped_fullest": (
+        spec(n=520, **DEEP, **ROWS, **BF16, bias="bfloat16"),
+        replace(SWAPPED, n=136, m_repeats=2, stages=4, unroll=4),
+    ),
     "swapped_held": (spec(**DEEP, **FAST, **BF16, bias="float32"), replace(SWAPPED, n=248)),
     "swapped_wide_blocks": (spec(n=520, **BLOCKS, **BF16), replace(SWAPPED, n=72, m_repeats=2, unroll=2)),
     "swapped_split": (spec(k=1168, **ROWS, out_dtype="float16"), replace(SWAPPED, n=144, split_k=3)),

@@ -24,6 +24,7 @@ from .family import Family, stacked
 from .tile_config import TileConfig, footprint, k_tile, promotes, repacked
 
 _MOST_STAGES = 20
+_LEAN_OVERHEAD = 28  # registers
 _FRAGMENT_GRIDS: tuple[dict[str, Any], ...] = (
     *({"warpgroups": count} for count in (1, 2, 3)),
     {"m_repeats": 2},
@@ -116,7 +117,15 @@ def registers(matmul: Matmul, config: TileConfig) -> int:
     fragments = config.m_repeats * config.n_repeats * matmul.parts + promotes(
         matmul, hopper_cost.any_row(matmul)
     )
-    return fragments * config.n // 2 + hopper_cost.decoding_registers(matmul) + budget.OVERHEAD_REGISTERS
+    overhead = _LEAN_OVERHEAD if _is_lean(matmul, config) else budget.OVERHEAD_REGISTERS
+    return fragments * config.n // 2 + hopper_cost.decoding_registers(matmul) + overhead
+
+
+def _is_lean(matmul: Matmul, config: TileConfig) -> bool:
+    """Whether a thread holds little but its sums. A 256 × 136 tile of promoted sums then just fits."""
+    fused = matmul.has_heavy_epilogue or matmul.epilogue.gate or matmul.epilogue.amax
+    busy = fused or matmul.scale_block or matmul.decode or matmul.grouped
+    return not busy and config.warpgroups == 2 and config.resident == 1
 
 
 def space(matmul: Matmul, target: Target) -> list[TileConfig]:
