@@ -24,7 +24,6 @@ from .family import Family, stacked
 from .tile_config import TileConfig, footprint, k_tile, promotes, repacked
 
 _MOST_STAGES = 20
-_LEAN_OVERHEAD = 28  # registers
 _FRAGMENT_GRIDS: tuple[dict[str, Any], ...] = (
     *({"warpgroups": count} for count in (1, 2, 3)),
     {"m_repeats": 2},
@@ -117,15 +116,24 @@ def registers(matmul: Matmul, config: TileConfig) -> int:
     fragments = config.m_repeats * config.n_repeats * matmul.parts + promotes(
         matmul, hopper_cost.any_row(matmul)
     )
-    overhead = _LEAN_OVERHEAD if _is_lean(matmul, config) else budget.OVERHEAD_REGISTERS
-    return fragments * config.n // 2 + hopper_cost.decoding_registers(matmul) + overhead
+    overhead = hopper_cost.decoding_registers(matmul) + budget.OVERHEAD_REGISTERS - _spared(matmul, config)
+    return fragments * config.n // 2 + overhead
 
 
-def _is_lean(matmul: Matmul, config: TileConfig) -> bool:
-    """Whether a thread holds little but its sums. A 256 × 136 tile of promoted sums then just fits."""
-    fused = matmul.has_heavy_epilogue or matmul.epilogue.gate or matmul.epilogue.amax
-    busy = fused or matmul.scale_block or matmul.decode or matmul.grouped
-    return not busy and config.warpgroups == 2 and config.resident == 1
+def _spared(matmul: Matmul, config: TileConfig) -> int:
+    """The part of a thread's overhead that a plain kernel of two warpgroups does without, as compiled.
+
+    Promoted sums then reach tiles of 256 x 136, and of 128 x 184 beside a decode.
+    """
+    if _is_fused(matmul) or matmul.grouped or config.warpgroups != 2 or config.resident > 1:
+        return 0
+    if matmul.decode:
+        return 16 if config.m_repeats * config.n_repeats == 1 else 0
+    return 0 if matmul.scale_block else 4
+
+
+def _is_fused(matmul: Matmul) -> bool:
+    return bool(matmul.has_heavy_epilogue or matmul.epilogue.gate or matmul.epilogue.amax)
 
 
 def space(matmul: Matmul, target: Target) -> list[TileConfig]:
@@ -280,8 +288,7 @@ def _most_sums(matmul: Matmul, tile: TileConfig) -> int:
     """A thread. With more, the epilogue spills."""
     if not tile.ping_pong:
         return 160
-    fused = matmul.has_heavy_epilogue or matmul.epilogue.gate or matmul.epilogue.amax
-    if fused or matmul.grouped or itemsize(matmul.out_dtype) == 1:
+    if _is_fused(matmul) or matmul.grouped or itemsize(matmul.out_dtype) == 1:
         return 128
     return 192 if sum(vector.axis == 1 for vector in matmul.vectors) <= 1 else 160
 
