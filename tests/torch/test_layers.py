@@ -247,7 +247,7 @@ def test_a_graph_compiled_for_inference_skips_autograd():
 def test_a_graph_exported_without_gradients_still_passes_them():
     model, x = fp8.convert(small_model()), torch.randn(20, WIDTH, requires_grad=True)
     with torch.no_grad():
-        exported = torch.export.export(model, (x,)).module()
+        exported = torch.export.export(model, (x,)).run_decompositions().module()
     with torch.enable_grad():
         ours, expected = (torch.autograd.grad(f(x).sum(), x)[0] for f in (exported, model))
     assert_near(ours, expected, 1e-5)

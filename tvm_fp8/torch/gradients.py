@@ -63,8 +63,10 @@ def _of_biases(gradient: Tensor, offsets: Tensor) -> Tensor:
     return gradient.new_zeros((offsets.shape[0] - 1, gradient.shape[1])).index_add(0, groups, gradient)
 
 
-def _product(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
-    found = {0: _through(gradient, *ctx.saved_tensors)} if ctx.needs_input_grad[0] else {}
+def _product(ctx: Any, gradient: Tensor) -> dict[int, Tensor | None]:
+    """The quantized `x` gets none. It was detached, but torch.export's decompositions forget that."""
+    found: dict[int, Tensor | None] = {4: None, 5: None}
+    found |= {0: _through(gradient, *ctx.saved_tensors)} if ctx.needs_input_grad[0] else {}
     return found | ({3: _of_bias(gradient)} if ctx.needs_input_grad[3] else {})
 
 
@@ -110,13 +112,17 @@ def _register(op: Operator, differentiate: Any = lambda *_: {}, saved: tuple[int
         ctx.forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
         ctx.options = [x for x in inputs if isinstance(x, str)]
         ctx.save_for_backward(*(inputs[at] for at in saved))
+        ctx.set_materialize_grads(False)
 
-    def backward(ctx: Any, *gradients: Tensor) -> Gradients:
-        found = differentiate(ctx, gradients[-1])
+    def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
+        given = [x for x in gradients if x is not None]
+        found = differentiate(ctx, given[-1]) if given else dict.fromkeys(range(len(ctx.forms)))
 
-        def gradient(at: int) -> Tensor:
+        def gradient(at: int) -> Tensor | None:
             shape, dtype = ctx.forms[at]
-            return found[at].to(dtype) if at in found else _no_gradient(gradients[-1]).to(dtype).expand(shape)
+            if at not in found:
+                return _no_gradient(given[-1]).to(dtype).expand(shape)
+            return None if (own := found[at]) is None else own.to(dtype)
 
         return tuple(gradient(at) if needed else None for at, needed in enumerate(ctx.needs_input_grad))
 
