@@ -69,6 +69,24 @@ def test_each_token_meets_its_own_experts_exactly(device):
     assert_near(ours(x, index, factors), expected, 1e-5 if device == "cpu" else 0.02)
 
 
+@on_each_device
+@pytest.mark.parametrize(("width", "fused"), [(128, True), (384, True), (192, False)])
+def test_in_inference_the_gate_also_quantizes(device, launches, width, fused):
+    ours, _ = pair("qwen3_moe", device=device, moe_intermediate_size=width)
+    x, index, factors = routing(7, device)
+    with torch.enable_grad():
+        step_by_step = ours(x, index, factors)
+    launches.clear()
+    assert_near(ours(x.T.contiguous().T, index, factors), step_by_step, 1e-5 if device == "cpu" else 0.02)
+    assert launches.count("quantize_func") == (1 if fused else 2)
+
+
+def test_experts_keep_an_activation_other_than_silu():
+    ours, exact = pair("qwen3_moe", hidden_act="relu")
+    x, index, factors = routing(7)
+    assert_near(ours(x, index, factors), exact(x.double(), index, factors.double()), 0.08)
+
+
 def test_experts_pass_gradients():
     ours, exact = pair("gpt_oss")
     x, index, factors = routing(7)

@@ -8,6 +8,14 @@ from ..match.epilogue import QUANTIZER_BLOCK as BLOCK
 from .scaling import Quantizer, ScalingSpec
 
 
+def swiglu_func(dtype: str, width: int, out_dtype: str, pitch: int) -> tirx.PrimFunc:
+    """`main(x, out, scales)`, after no matmul. A row of `x` holds `width` gates, then as many ups."""
+    rows, columns = te.var("rows", "int64"), cast("int64", width)
+    x = te.placeholder((rows, 2 * columns), dtype, "x")
+    halves = te.compute((cast("int64", 2), rows, columns), lambda h, i, j: x[i, h * columns + j], "halves")
+    return quantized_swiglu([x], halves, out_dtype, pitch)
+
+
 def quantized_swiglu(inputs: list[te.Tensor], halves: te.Tensor, dtype: str, pitch: int) -> tirx.PrimFunc:
     """`main(*inputs, out, scales)`, where `halves` is (2, M, H): the gate, then the up projection."""
     _, rows, columns = halves.shape

@@ -2,9 +2,12 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
+from ..kernels.gated import swiglu_func
+from ..kernels.gemm import BLOCK, SCALE_PITCH
 from ..kernels.mixing import mixing_func
 from ..kernels.routing import gather_func, routing_func
 from ..runtime.arrays import ALIGNMENT, CPU, Array
@@ -15,6 +18,7 @@ from .linear import check_input
 from .plan import Plan
 from .program import Operation
 from .quantize import _quantize
+from .swiglu import empty_results
 
 _WORD = 4  # bytes
 
@@ -56,6 +60,31 @@ def grouped_linear(
         q, scale_q = (_gathered(plan, array, plan.packed(rows)) for array in (q, scale_q))
     arrays = q, weight, scale_q, scale, bias, None, offsets, None
     return _grouped_gemm.planner(plan, *arrays, x.dtype, accumulate, None)  # type: ignore[return-value]
+
+
+@Operation
+def gated_experts(
+    plan: Plan,
+    x: Array,
+    gate_up: Array,
+    gate_up_scale: Array,
+    down: Array,
+    down_scale: Array,
+    experts: Array,
+    factors: Array,
+    dtype: str,
+    accumulate: str,
+) -> Array:
+    """A whole mixture with SwiGLU and 1x128 activations, from `route` to `mix`."""
+    offsets, tokens, places = route.planner(plan, experts, gate_up.shape[0])  # type: ignore[misc]
+    first = x, gate_up, gate_up_scale, None, offsets, tokens, dtype, (1, BLOCK), accumulate
+    halves: Any = grouped_linear.planner(plan, *first)
+    hidden, stored, scale = empty_results(plan, experts.size, down.shape[2], dtype)
+    if hidden.size:
+        plan.launch(Kernel(swiglu_func, (x.dtype, down.shape[2], dtype, SCALE_PITCH)), halves, hidden, stored)
+    second = hidden, down, scale, down_scale, None, None, offsets, None, x.dtype, accumulate, None
+    y = _grouped_gemm.planner(plan, *second)
+    return mix.planner(plan, y, places, factors)  # type: ignore[return-value]
 
 
 @Operation

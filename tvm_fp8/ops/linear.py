@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import Error
-from ..kernels.gemm import BLOCK
 from ..kernels.norm import rms_norm_func
 from ..runtime.arrays import Array, dtype_name
 from ..runtime.cache import Kernel
@@ -18,6 +17,7 @@ from .parts import PackedWeight
 from .plan import Plan
 from .program import Operation, is_rehearsing
 from .quantize import MX, _quantize
+from .swiglu import empty_results
 
 FEW_ROWS = 16  # one MMA's: a GEMM of no more waits for its weight, so FP8 activations would gain it nothing
 
@@ -86,14 +86,10 @@ def gated_mlp(
     """`quantize`, `swiglu_gemm` and `gemm`."""
     q, scale_q = _quantized(plan, x, gate_up, gate_up_scale)
     first = operands.check(q, gate_up, scale_q, gate_up_scale, None, q.dtype, accumulate, "plain")
-    m, width = q.shape[0], gate_up.shape[0] // 2
-    scales = (m, width // BLOCK)
-    storage, strides = operands.pitched(scales)
-    hidden, scale = plan.empty((m, width), q.dtype), plan.empty(storage, "float32")
+    hidden, stored, scale = empty_results(plan, q.shape[0], gate_up.shape[0] // 2, q.dtype)
     if hidden.size:
-        kernel = kernel_for(replace(first.spec, swiglu=True), m, plan.target)
-        plan.launch(kernel, *first.packed(plan), hidden, scale)
-    scale = scale.view(scales, strides)
+        kernel = kernel_for(replace(first.spec, swiglu=True), q.shape[0], plan.target)
+        plan.launch(kernel, *first.packed(plan), hidden, stored)
     second = operands.check(hidden, down, scale, down_scale, bias, x.dtype, accumulate, "plain")
     return _product(plan, x, second)
 

@@ -48,10 +48,15 @@ def _swiglu_gemm(
     m, n = inputs.out_shape
     if n % (2 * BLOCK):
         raise Error(f"`b` has {n} rows: pad its gate half and its up half, each to a multiple of {BLOCK}")
-    scales = (m, n // 2 // BLOCK)
-    storage, strides = operands.pitched(scales)
-    values, scale = plan.empty((m, n // 2), dtype), plan.empty(storage, "float32")
+    values, stored, scale = empty_results(plan, m, n // 2, dtype)
     if values.size:
         kernel = kernel_for(replace(inputs.spec, swiglu=True), m, plan.target)
-        plan.launch(kernel, *inputs.packed(plan), values, scale)
-    return values, scale.view(scales, strides)
+        plan.launch(kernel, *inputs.packed(plan), values, stored)
+    return values, scale
+
+
+def empty_results(plan: Plan, rows: int, width: int, dtype: str) -> tuple[Array, Array, Array]:
+    """The values, their 1x128 scales as a kernel writes them, and a view of those by rows."""
+    storage, strides = operands.pitched(shape := (rows, width // BLOCK))
+    values, stored = plan.empty((rows, width), dtype), plan.empty(storage, "float32")
+    return values, stored, stored.view(shape, strides)

@@ -13,9 +13,7 @@ from ..errors import Error
 from ..ops import weights
 from . import experts, norms, pretrained, sharing
 from .experts import Experts
-from .layers import GatedMLP, Linear, Quantized, can_fuse, float_weight
-
-_SILU_MODULES = ("SiLU", "SiLUActivation")  # torch's, and that of transformers
+from .layers import GatedMLP, Linear, Quantized, can_fuse, float_weight, is_silu
 
 
 def convert(
@@ -115,9 +113,9 @@ def _roles(module: nn.Module) -> tuple[str, str, str] | None:
     except Exception:  # a forward that cannot be traced is not that one
         return None
 
-    def is_silu(node: fx.Node) -> bool:
+    def calls_silu(node: fx.Node) -> bool:
         if node.op == "call_module":
-            return type(module.get_submodule(node.target)).__name__ in _SILU_MODULES
+            return is_silu(module.get_submodule(node.target))
         return node.target is nn.functional.silu
 
     if len(steps) != 5 or output.args[0] is not steps[-1]:
@@ -125,8 +123,8 @@ def _roles(module: nn.Module) -> tuple[str, str, str] | None:
     *_, product, down = steps
     if down.args != (product,) or product.target not in (mul, torch.mul) or len(product.all_input_nodes) != 2:
         return None
-    up, activation = sorted(product.all_input_nodes, key=is_silu)
-    if not is_silu(activation):
+    up, activation = sorted(product.all_input_nodes, key=calls_silu)
+    if not calls_silu(activation):
         return None
     (gate,) = activation.all_input_nodes
     calls = all(node.op == "call_module" for node in (gate, up, down)) and gate.args == up.args == (x,)

@@ -10,7 +10,8 @@ from ..ops import weights
 from ..ops.quantize import ROW, quantize
 from ..runtime.arrays import dtype_name
 from . import functional
-from .layers import Quantized, checked_accumulate, checked_floats, frozen
+from .layers import Quantized, checked_accumulate, checked_floats, frozen, is_silu
+from .operators import is_inference
 
 _SCALE = "_scale_inv"
 
@@ -34,22 +35,24 @@ class Routed(Quantized):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """No shape depends on the routing, so the host waits for nothing."""
-        first, second = self._names
-        groups, chosen = getattr(self, first).shape[0], top_k_index.shape[-1]
+        groups, chosen = getattr(self, self._names[0]).shape[0], top_k_index.shape[-1]
         # An index of `groups` means no expert. The last one takes such a token, and it counts for nothing.
         index = top_k_index.reshape(-1, chosen)
         experts = index.clamp(0, groups - 1).long()
         factors = top_k_weights.reshape(-1, chosen).where(experts == index, 0)
-        offsets, tokens, places = functional.route(experts, groups)
+        total = self._mixture(hidden_states.flatten(0, -2), experts, factors)
+        return total.to(hidden_states.dtype).view(*hidden_states.shape[:-1], total.shape[-1])
 
-        y = self._project(first, hidden_states.flatten(0, -2), offsets, tokens)
+    def _mixture(self, x: Tensor, experts: Tensor, factors: Tensor) -> Tensor:
+        first, second = self._names
+        offsets, tokens, places = functional.route(experts, getattr(self, first).shape[0])
+        y = self._project(first, x, offsets, tokens)
         y = self._original._apply_gate(self, y) if self.has_gate else self.act_fn(y)
         y = self._project(second, y, offsets, None)
         if getattr(self, "has_post_expert_norm", False):
             by_row = torch.empty_like(tokens).scatter_(0, places.flatten(), experts.flatten())
             y = self._original._apply_post_expert_norm(self, y, by_row)
-        total = functional.mix(y, places, factors)
-        return total.to(hidden_states.dtype).view(*hidden_states.shape[:-1], y.shape[-1])
+        return functional.mix(y, places, factors)
 
     def _project(self, name: str, x: Tensor, offsets: Tensor, rows: Tensor | None) -> Tensor:
         """`x[rows]`, or all of `x`, by the weights of that name."""
@@ -90,10 +93,25 @@ class Experts(Routed):
     def extra_repr(self) -> str:
         return f"{tuple(getattr(self, self._names[0]).shape)}, block={self.block}"
 
+    def _mixture(self, x: Tensor, experts: Tensor, factors: Tensor) -> Tensor:
+        """The commonest kind is one call in inference, in which the gate's kernel also quantizes."""
+        if is_inference() and self._is_swiglu():
+            first, second = map(self._scaled, self._names)
+            if all(map(_has_blocks, (first, second))) and second[0].shape[2] % BLOCK == 0:
+                return functional.gated_experts(x, *first, *second, experts, factors, self.accumulate)
+        return super()._mixture(x, experts, factors)
+
+    def _is_swiglu(self) -> bool:
+        is_plain = self.has_gate and not (self.has_bias or getattr(self, "has_post_expert_norm", False))
+        is_default = is_plain and self._original._apply_gate.__name__ == "_default_apply_gate"
+        return bool(is_default) and is_silu(self.act_fn)
+
     def _project(self, name: str, x: Tensor, offsets: Tensor, rows: Tensor | None) -> Tensor:
-        weight, scale = turned(self, getattr(self, name)), turned(self, getattr(self, name + _SCALE))
         bias = getattr(self, f"{name}_bias") if self.has_bias else None
-        return functional.grouped_linear(x, weight, scale, bias, offsets, rows, self.accumulate)
+        return functional.grouped_linear(x, *self._scaled(name), bias, offsets, rows, self.accumulate)
+
+    def _scaled(self, name: str) -> tuple[Tensor, Tensor]:
+        return turned(self, getattr(self, name)), turned(self, getattr(self, name + _SCALE))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """A model that version 1 converted has its experts in floats."""
@@ -121,6 +139,12 @@ def names(module: nn.Module) -> tuple[str, ...]:
 def turned(module: Any, x: Any) -> Any:
     """From the module's order of axes to (G, N, K), or back."""
     return x.mT if module.is_transposed else x
+
+
+def _has_blocks(scaled: tuple[Tensor, Tensor]) -> bool:
+    """Whether a weight has a float32 scale for each 128 values along K, as its input then has too."""
+    weight, scale = scaled
+    return scale.dtype == torch.float32 and BLOCK * scale.shape[2] >= weight.shape[2]
 
 
 def _quantized(module: nn.Module, name: str, weight: Tensor, block: weights.Block) -> tuple[Tensor, Tensor]:

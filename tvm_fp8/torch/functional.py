@@ -1,6 +1,7 @@
 """What the layers call. It goes through torch's dispatcher only if something there must see the call."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +51,12 @@ def grouped_linear(
     if is_unobserved(x, weight, bias):
         return ops.run_grouped_linear(x, weight, scale, bias, offsets, rows, accumulate)
     return ops.grouped_linear(autocast(x), weight, scale, bias, offsets, rows, accumulate)
+
+
+def gated_experts(x: Tensor, gate_up: Tensor, *rest: Any) -> Tensor:
+    if is_unobserved(x, gate_up, None):
+        return ops.run_gated_experts(x, gate_up, *rest)
+    return ops.gated_experts(autocast(x), gate_up, *rest)
 
 
 def mix(rows: Tensor, places: Tensor, factors: Tensor) -> Tensor:

@@ -227,6 +227,11 @@ def is_fp8(dtype: torch.dtype) -> bool:
     return dtype_name(dtype) in (*FP8, *FNUZ)
 
 
+def is_silu(module: Any) -> bool:
+    """Whether it is torch's module, or that of transformers."""
+    return type(module).__name__ in ("SiLU", "SiLUActivation")
+
+
 def frozen(x: Tensor) -> nn.Parameter:
     return nn.Parameter(x.detach(), requires_grad=False)
 

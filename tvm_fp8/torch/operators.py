@@ -26,8 +26,12 @@ class Operator:
         library.register_fake(self._twin, fake)
 
     def __call__(self, *arguments: Any) -> Any:
-        is_kept = torch.compiler.is_exporting() or torch.jit.is_tracing()  # it may later run with gradients
-        return (self.differentiable if torch.is_grad_enabled() or is_kept else self._twin)(*arguments)
+        return (self._twin if is_inference() else self.differentiable)(*arguments)
+
+
+def is_inference() -> bool:
+    """Whether gradients are off, and no graph is being made that might later run with them."""
+    return not (torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.jit.is_tracing())
 
 
 def operator(name: str, tags: Sequence[torch.Tag] = ()) -> Callable[[Callable[..., Any]], Operator]:

@@ -199,6 +199,28 @@ def _(
     return x.new_empty(((x if rows is None else rows).shape[0], weight.shape[1]))
 
 
+def run_gated_experts(
+    x: Tensor,
+    gate_up: Tensor,
+    gate_up_scale: Tensor,
+    down: Tensor,
+    down_scale: Tensor,
+    index: Tensor,
+    factors: Tensor,
+    accumulate: str,
+) -> Tensor:
+    arrays = x, gate_up, gate_up_scale, down, down_scale, index, factors
+    return experts.gated_experts(arrays, (dtype_name(activation_format(down, down_scale)[0]), accumulate))
+
+
+gated_experts = Operator("_gated_experts", run_gated_experts)
+
+
+@gated_experts.register_fake
+def _(x: Tensor, gate_up: Tensor, gate_up_scale: Tensor, down: Tensor, *_: object) -> Tensor:
+    return x.new_empty((x.shape[0], down.shape[1]))
+
+
 @operator("_route")
 def route(index: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
     return experts.route((index,), (groups,))  # type: ignore[no-any-return]
