@@ -31,7 +31,8 @@ class Operator:
 
 def is_inference() -> bool:
     """Whether gradients are off, and no graph is being made that might later run with them."""
-    return not (torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.jit.is_tracing())
+    is_exporting = torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting()` holds for any graph
+    return not (torch.is_grad_enabled() or is_exporting or torch.jit.is_tracing())
 
 
 def operator(name: str, tags: Sequence[torch.Tag] = ()) -> Callable[[Callable[..., Any]], Operator]:
