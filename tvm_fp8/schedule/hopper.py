@@ -127,8 +127,9 @@ def _spared(matmul: Matmul, config: TileConfig) -> int:
     """
     if _is_fused(matmul) or matmul.grouped or config.warpgroups != 2 or config.resident > 1:
         return 0
-    if matmul.decode:
-        return 16 if config.m_repeats * config.n_repeats == 1 else 0
+    if matmul.decode:  # with 16-bit operands, such tiles leave too few stages
+        is_bytes = itemsize(hopper_cost.any_row(matmul).a.dtype) == 1
+        return 16 if is_bytes and config.m_repeats * config.n_repeats == 1 else 0
     return 0 if matmul.scale_block else 4
 
 
