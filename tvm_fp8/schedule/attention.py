@@ -17,7 +17,7 @@ _MANY_ROWS, _VERY_MANY_ROWS = 1024, 8192  # the larger a tile, the more of the l
 _RESERVED = 20 * 1024  # bytes of shared memory: the slots of the stores, and barriers
 _PLAIN = (1, 16, 32, 64, 2)  # without tensor cores: all of a tile's buffers fit in 48 KB
 _CPU_TASKS = 16  # not its cores, so that the bits are the same on every machine
-_SPLITS = ((16, 256), (64, 1024))  # so many need so many keys each: the merge takes longer for more
+_SPLITS = ((16, 128), (64, 1024))  # so many need so many keys each: the merge takes longer for more
 _FILLED = 0.85  # the share of the GPU that is worth no further split
 
 
