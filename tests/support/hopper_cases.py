@@ -61,7 +61,7 @@ CASES = {
     ),
     "swapped_wide": (spec(**DEEP, **FAST, **ROWS, **BF16), replace(SWAPPED, n=136, cluster=2, across=True)),
     "swapped_fullest": (
-        spec(n=520, **DEEP, **ROWS, **BF16, bias="bfloat16"),
+        spec(**DEEP, **ROWS, **BF16, bias="bfloat16"),
         replace(SWAPPED, n=136, m_repeats=2, stages=4, unroll=4),
     ),
     "swapped_held": (spec(**DEEP, **FAST, **BF16, bias="float32"), replace(SWAPPED, n=248)),
