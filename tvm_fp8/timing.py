@@ -4,6 +4,7 @@ A candidate is a CUDA graph of several launches, which rotate over operand sets 
 cache. Candidates take turns, so that a card whose clocks drift is unkind to all alike, and the median counts.
 """
 
+import functools
 import statistics
 import time
 import weakref
@@ -23,6 +24,7 @@ _WARM_UP_ROUNDS = 2
 _FEWEST_LAUNCHES = 8
 _FEWEST_SHORT_LAUNCHES = 32  # the gap between two graphs is microseconds, and must not show
 _SHORT_FLOPS = 1e11
+_EMPTY_KERNEL = b".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 Launch = Callable[[], Any]
 Replay = Callable[[], Callable[[], float]]  # starts a run; its result waits, and gives the seconds a launch
@@ -98,42 +100,54 @@ def cuda_replay(launches: Sequence[Launch], index: int = 0) -> Replay:
     """For launches on TVM's current stream, which must not make tensors. Each must have run once before."""
     from cuda.bindings import driver
 
-    def call(name: str, *args: Any) -> Any:
-        status, *results = getattr(driver, name)(*args)
-        if status != driver.CUresult.CUDA_SUCCESS:
-            raise Error(f"{name} failed with {status.name}")
-        return results[0] if results else None
-
     device = tvm.cuda(index)
     device.sync()  # also makes the device's context current
-    stream = call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+    stream = _call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
     try:
-        call("cuStreamBeginCapture", stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        _call("cuStreamBeginCapture", stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
             with tvm_ffi.use_raw_stream(device, int(stream)):
                 for launch in launches:
                     launch()
         finally:
-            graph = call("cuStreamEndCapture", stream)
-        executable = call("cuGraphInstantiate", graph, 0)
-        call("cuGraphDestroy", graph)
+            graph = _call("cuStreamEndCapture", stream)
+        executable = _call("cuGraphInstantiate", graph, 0)
+        _call("cuGraphDestroy", graph)
     finally:
         driver.cuStreamDestroy(stream)
 
     def replay() -> Callable[[], float]:
-        start, end, default_stream = call("cuEventCreate", 0), call("cuEventCreate", 0), driver.CUstream(0)
-        call("cuEventRecord", start, default_stream)
-        call("cuGraphLaunch", executable, default_stream)
-        call("cuEventRecord", end, default_stream)
+        start, end, default_stream = _call("cuEventCreate", 0), _call("cuEventCreate", 0), driver.CUstream(0)
+        _call("cuEventRecord", start, default_stream)
+        _call("cuGraphLaunch", executable, default_stream)
+        _call("cuEventRecord", end, default_stream)
 
         def wait() -> float:
-            call("cuEventSynchronize", end)
-            milliseconds = call("cuEventElapsedTime", start, end)
-            call("cuEventDestroy", start)
-            call("cuEventDestroy", end)
+            _call("cuEventSynchronize", end)
+            milliseconds = _call("cuEventElapsedTime", start, end)
+            _call("cuEventDestroy", start)
+            _call("cuEventDestroy", end)
             return float(milliseconds) / 1e3 / len(launches)
 
         return wait
 
     weakref.finalize(replay, driver.cuGraphExecDestroy, executable)
     return replay
+
+
+@functools.cache
+def empty_kernel(index: int = 0) -> Launch:
+    """On TVM's current stream. Like another library's kernel, it lets no successor start early."""
+    device = tvm.cuda(index)
+    device.sync()
+    function = _call("cuModuleGetFunction", _call("cuModuleLoadData", _EMPTY_KERNEL), b"empty")
+    return lambda: _call("cuLaunchKernel", function, *[1] * 6, 0, tvm_ffi.get_raw_stream(device), 0, 0)
+
+
+def _call(name: str, *args: Any) -> Any:
+    from cuda.bindings import driver
+
+    status, *results = getattr(driver, name)(*args)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise Error(f"{name} failed with {status.name}")
+    return results[0] if results else None

@@ -57,9 +57,12 @@ class _Bench:
 
     def replay(self, kernel: Any) -> timing.Replay:
         launches = [functools.partial(kernel, *tensors) for tensors in self.sets]
-        if self.signature.device == "cuda":
-            return timing.cuda_replay(launches)
-        return timing.host_replay(launches)
+        if self.signature.device != "cuda":
+            return timing.host_replay(launches)
+        # Some configs are quick only right after themselves, so every other launch stands apart.
+        between = timing.empty_kernel()
+        apart: list[timing.Launch] = [functools.partial(_in_turn, x, between) for x in launches]
+        return timing.cuda_replay([x if at % 2 else apart[at] for at, x in enumerate(launches)])
 
     def _outputs(self, kernel: Any) -> dict[int, np.ndarray]:
         for at, poison in self.poison.items():
@@ -98,6 +101,11 @@ def measure(candidates: Sequence[bytes], effort: int) -> list[float]:
         replays[str(at)] = bench.replay(kernel)
     slow = bench.signature.device == "llvm" and bench.replay_seconds > _LONG_REPLAY
     return list(timing.compare(replays, effort * (_FEWEST_ROUNDS if slow else timing.ROUNDS)).values())
+
+
+def _in_turn(*launches: timing.Launch) -> None:
+    for launch in launches:
+        launch()
 
 
 def _download(tensor: Any, argument: Argument) -> np.ndarray:
