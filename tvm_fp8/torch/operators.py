@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import library
 
+_DYNAMO_TELLS = torch.__version__ >= "2.14"  # in older releases, it may say of any graph that it is exported
+
 
 class Operator:
     """`torch.ops.tvm_fp8.<name>`, and a twin without autograd, which a graph compiled for inference calls.
@@ -31,7 +33,9 @@ class Operator:
 
 def is_inference() -> bool:
     """Whether gradients are off, and no graph is being made that might later run with them."""
-    is_exporting = torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting()` holds for any graph
+    is_exporting = torch.compiler.is_exporting() and (
+        _DYNAMO_TELLS or not torch.compiler.is_dynamo_compiling()
+    )
     return not (torch.is_grad_enabled() or is_exporting or torch.jit.is_tracing())
 
 
