@@ -41,6 +41,16 @@ def test_few_kernels_bring_every_m_near_its_own_best_config(mode):
         assert ours <= 1.021 * best
 
 
+@pytest.mark.parametrize(
+    ("n", "k", "shares"), [(4096, 14336, False), (4096, 4096, False), (1408, 5248, True)]
+)
+def test_only_a_short_kernel_leaves_room_for_a_second_block(n, k, shares):
+    matmul = recognize(gemm_func(replace(spec_for("block", 1, n, k), m=1)))
+    config = hopper.heuristic(matmul, HOPPER)
+    assert config.resident == 1
+    assert (hopper.why_unfit(matmul, replace(config, resident=2), HOPPER) is None) == shares
+
+
 def test_a_record_serves_its_bucket_only_where_its_tiles_fit():
     spec = spec_for("fast", 1, 4096, 4096)  # a record ships for M = 4096
     assert [choice(spec, rows).source for rows in (4096, 4000, 2100)] == ["shipped", "shipped", "heuristic"]

@@ -19,6 +19,7 @@ from .tile_config import TileConfig, blocks_a_tile, k_tile, promotes
 _CYCLES_A_MICROSECOND = 1700
 _MACS_A_CYCLE = 4096
 _HALF_OF_SHARED_MEMORY = 110_000
+_SHORT = 7  # microseconds: as measured, only a shorter kernel gains by leaving room for a second block
 _DECODING_REGISTERS = 32  # two sets of operands, and the words that they come from
 
 
@@ -178,8 +179,9 @@ def microseconds(matmul: Matmul, config: TileConfig, multiprocessors: int, w: We
     end = finish + w.per_last_output * config.rows(wgmma.M) * config.columns / config.split_k
     staged = _narrowed(matmul, config.rows(wgmma.M)) + config.columns * matmul.parts
     doubled = (config.stages * staged * _line(matmul) < _HALF_OF_SHARED_MEMORY) & is_light(matmul, config)
-    total = start + busy + end - w.head_start * doubled * (config.resident == 1)
-    return total / _CYCLES_A_MICROSECOND
+    # Blocks that start while another kernel holds most multiprocessors double up on the rest, and then lag.
+    gain = np.where(start + busy + end < _SHORT * _CYCLES_A_MICROSECOND, w.head_start, -w.head_start)
+    return (start + busy + end - gain * doubled * (config.resident == 1)) / _CYCLES_A_MICROSECOND
 
 
 def tiles(matmul: Matmul, config: TileConfig) -> Any:
