@@ -100,6 +100,11 @@ CASES = {
     "long_steps": lambda place: dense(place, 1030, 200, (1, 1), batch=1, dtype=E5M2, lse=False),
     "three_warpgroups": lambda place: dense(place, 8200, 200, (1, 1), batch=1, lse=False),
     "many_rows_from_pages": lambda place: paged(place, 64, [1100], 1030, (1, 1)),
+    # With heads of 128, the loop is skewed although there are scales by token.
+    "skewed_from_pages": lambda place: paged(place, 16, [150, 530], 140, (1, 1), 128, window=300),
+    "skewed_scales_of_tokens": lambda place: dense(
+        place, 140, 400, (1, 1), 128, 1, softcap=20.0, scale_shape=lambda *shape: (*shape, 1)
+    ),
     "wide_heads_from_pages": lambda place: paged(place, 128, [200], 140, (1, 1), 256),
     "wide_heads": lambda place: dense(place, 130, 140, (1, 1), 256, 1, softmax_scale=-0.05),
     "split": lambda place: dense(place, 3, 1100, batch=1, causal=True, sinks=np.float32([4, 5, 6, 7])),
