@@ -244,10 +244,11 @@ def test_a_graph_compiled_for_inference_skips_autograd():
     assert all("_no_grad" in name for name in called)
 
 
-def test_a_graph_exported_without_gradients_still_passes_them():
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_graph_exported_without_gradients_still_passes_them(strict):
     model, x = fp8.convert(small_model()), torch.randn(20, WIDTH, requires_grad=True)
     with torch.no_grad():
-        exported = torch.export.export(model, (x,)).run_decompositions().module()
+        exported = torch.export.export(model, (x,), strict=strict).run_decompositions().module()
     with torch.enable_grad():
         ours, expected = (torch.autograd.grad(f(x).sum(), x)[0] for f in (exported, model))
     assert_near(ours, expected, 1e-5)

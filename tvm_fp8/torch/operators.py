@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import library
 
-_DYNAMO_TELLS = torch.__version__ >= "2.14"  # in older releases, it may say of any graph that it is exported
+# Before 2.14, dynamo may answer `is_exporting()` with True for any graph. The flag behind it is right there.
+_IS_OLD = torch.__version__ < "2.14"
 
 
 class Operator:
@@ -33,9 +34,7 @@ class Operator:
 
 def is_inference() -> bool:
     """Whether gradients are off, and no graph is being made that might later run with them."""
-    is_exporting = torch.compiler.is_exporting() and (
-        _DYNAMO_TELLS or not torch.compiler.is_dynamo_compiling()
-    )
+    is_exporting = torch.compiler._is_exporting_flag if _IS_OLD else torch.compiler.is_exporting()
     return not (torch.is_grad_enabled() or is_exporting or torch.jit.is_tracing())
 
 
